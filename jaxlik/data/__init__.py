@@ -1,0 +1,1 @@
+"""Files and tables become validated columns and design matrices."""

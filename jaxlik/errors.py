@@ -1,0 +1,47 @@
+"""The exception and warnings that jaxlik raises."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class InputError(ValueError):
+    """The model, the data or an option is wrong. Raised before any fitting."""
+
+
+class FitWarning(UserWarning):
+    """A fit did not reach a verified interior maximum."""
+
+
+class DataWarning(UserWarning):
+    """Rows were left out."""
+
+
+def did_you_mean(name: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the closest of `choices`, or lists the first few."""
+    known = {str(choice).casefold(): str(choice) for choice in choices}
+    close = difflib.get_close_matches(str(name).casefold(), known, n=1)
+    if close:
+        return f"Did you mean {known[close[0]]!r}?"
+    return f"The choices are {listing(map(repr, known.values()), 12)}." if known else ""
+
+
+def listing(items: Iterable[object], limit: int = 5) -> str:
+    """The first `limit` items, and a count of the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's code that called jaxlik."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,1 @@
+"""Arrays only: covariances, criteria, tests and allowances."""

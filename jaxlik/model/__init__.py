@@ -1,0 +1,1 @@
+"""What a user declares: parameters, densities, models, families and wrappers."""

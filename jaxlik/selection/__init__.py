@@ -1,0 +1,1 @@
+"""Candidate sets, ranking, comparison and oracle bounds."""
