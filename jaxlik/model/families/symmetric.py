@@ -1,0 +1,125 @@
+"""Symmetric families on the real line. Inside the functions, `scale` and `df` hold logarithms."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import ndtri
+
+from jaxlik.engine.special import log_ndtr, log_rising_ratio
+from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF, log1mexp, log_and_excess
+from jaxlik.engine.special.incomplete import beta_tails
+from jaxlik.engine.special.jets import Array, Jet, from_jet
+from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
+from jaxlik.model.families.draws import log_gamma_ratio
+from jaxlik.model.families.starts import Regress, Start, average, location_and_spread
+from jaxlik.model.model import Model
+from jaxlik.model.parameters import real
+
+
+def normal(formula: str, **options: Option) -> Model:
+    """Normal, with mean `loc` and standard deviation `scale`."""
+    return family(_NORMAL, formula, options, loc=real(), scale=LOG)
+
+
+def _normal(y: Array, loc: Array, scale: Array) -> Array:
+    z = (y - loc) * jnp.exp(-scale)
+    return -0.5 * z * z - (scale + HALF_LOG_2PI)
+
+
+def _normal_tails(y: Array, loc: Array, scale: Array) -> Tails:
+    z = (y - loc) * jnp.exp(-scale)
+    return log_ndtr(z), log_ndtr(-z)
+
+
+def _centre(loc: Array) -> Array:
+    return loc
+
+
+def _normal_quantile(p: Array, loc: Array, scale: Array) -> Array:
+    return loc + jnp.exp(scale) * ndtri(p)
+
+
+def _normal_sample(key: Array, loc: Array, scale: Array) -> Array:
+    return loc + jnp.exp(scale) * jax.random.normal(key)
+
+
+def _normal_start(y: np.ndarray, regress: Regress) -> Start:
+    loc, spread = location_and_spread("loc", y, regress)
+    return {"loc": loc, "scale": spread[:, 0]}
+
+
+_NORMAL = density(
+    _normal, "real", _normal_tails, mean=_centre, quantile=_normal_quantile, sample=_normal_sample, start=_normal_start
+)
+
+
+def student_t(formula: str, **options: Option) -> Model:
+    """`loc` plus `scale` times Student's t with `df` degrees of freedom. It tends to `normal` as `df` grows."""
+    return family(_STUDENT_T, formula, options, loc=real(), scale=LOG, df=LOG)
+
+
+def _student_t(y: Array, loc: Array, scale: Array, df: Array) -> Array:
+    return _t_kernel(y - loc, scale, df) + (_t_peak(df) - scale)
+
+
+def _t_peak(log_df: Array) -> Array:
+    """The standard log density at 0."""
+    return log_rising_ratio(0.5, log_df + LOG_HALF) - HALF_LOG_2PI
+
+
+@from_jet
+def _t_kernel(residual: Array, log_scale: Array, log_df: Array) -> Jet:
+    """−(ν + 1)/2 log(1 + z²/ν). Its derivatives in log ν are O(1/ν), where autodiff would subtract O(1) terms."""
+    df, precision = jnp.exp(log_df), jnp.exp(-log_scale)
+    z = residual * precision
+    square = z * z
+    inverse = 1 / (df + square)
+    share, rest, weight = square * inverse, df * inverse, (df + 1) * inverse
+    log_rest, excess = log_and_excess(rest, -share)
+    pull, stretch, drift = weight * z * precision, (df + 1) * share, rest * (square - 1) * inverse
+    with_scale, with_df, scale_df = 2 * pull * rest, -drift * z * precision, drift * square
+    hessian = (
+        (weight * (share - rest) * precision * precision, with_scale, with_df),
+        (with_scale, -2 * stretch * rest, scale_df),
+        (with_df, scale_df, (df * excess + share * (df * share - rest)) / 2),
+    )
+    return (df + 1) / 2 * log_rest, (-pull, stretch, (share + df * excess) / 2), hessian
+
+
+def _student_t_tails(y: Array, loc: Array, scale: Array, df: Array) -> Tails:
+    z, inverse = (y - loc) * jnp.exp(-scale), jnp.exp(-df)
+    # The beta form takes log z², so around 0 the density's power series is integrated instead.
+    is_central = z * z * (1 + inverse) < 0.01
+    near, far = jnp.where(is_central, z, 0.0), jnp.where(is_central, 1.0, z)
+    series = 0.0
+    for k in range(8, 0, -1):
+        series = -near * near * (1 + (2 * k - 1) * inverse) / (2 * k) * (1 / (2 * k + 1) + series)
+    central = 2 * jnp.exp(_t_peak(df)) * near * (1 + series)
+    smaller = LOG_HALF + beta_tails(df - 2 * jnp.log(jnp.abs(far)), df + LOG_HALF, LOG_HALF)[0]
+    larger = log1mexp(smaller)
+    return (
+        jnp.where(is_central, LOG_HALF + jnp.log1p(central), jnp.where(z < 0, smaller, larger)),
+        jnp.where(is_central, LOG_HALF + jnp.log1p(-central), jnp.where(z < 0, larger, smaller)),
+    )
+
+
+def _student_t_mean(loc: Array, df: Array) -> Array:
+    return jnp.where(df > 0, loc, jnp.nan)
+
+
+def _student_t_sample(key: Array, loc: Array, scale: Array, df: Array) -> Array:
+    first, second = jax.random.split(key)
+    return loc + jax.random.normal(first) * jnp.exp(scale - log_gamma_ratio(second, df + LOG_HALF) / 2)
+
+
+def _student_t_start(y: np.ndarray, regress: Regress) -> Start:
+    loc = regress("loc", y)
+    spread = average(np.abs(y - loc))[:, 0]
+    return {"loc": loc, "scale": spread, "df": np.full_like(spread, math.sqrt(25))}
+
+
+_STUDENT_T = density(
+    _student_t, "real", _student_t_tails, mean=_student_t_mean, sample=_student_t_sample, start=_student_t_start
+)
