@@ -1,0 +1,113 @@
+"""Quantiles and means of a distribution that has no closed form for them. Both can be differentiated once."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxlik.model.density import Support
+from jaxlik.model.links import Array
+
+_NODES, _WEIGHTS = (tuple(one.tolist()) for one in np.polynomial.legendre.leggauss(64))
+_TERMS = 1024  # a sum over counts is exact if it has no more terms than this on each side of the median
+
+
+class Distribution(NamedTuple):
+    """Functions of one point, with the parameters already bound. The tails accept any point."""
+
+    domain: Support
+    logpdf: Callable[[Array], Array]
+    logcdf: Callable[[Array], Array]
+    logsf: Callable[[Array], Array]
+
+
+def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Array:
+    """The least x at which the lower tail has risen to `log_tail`, or the upper tail has fallen to it.
+
+    Floats are ordered like their bit patterns, so bisecting those needs no bracket and ends on the exact answer.
+    """
+    log_tail = lax.stop_gradient(log_tail)
+    kind = jnp.finfo(log_tail.dtype)
+    integer = np.dtype(f"int{kind.bits}")
+    infinity = np.array(np.inf, kind.dtype).view(integer)
+
+    def point(code: Array) -> Array:
+        x = jnp.sign(code) * lax.bitcast_convert_type(jnp.abs(code), kind.dtype)
+        return jnp.where(jnp.abs(x) < kind.tiny, 0.0, x)
+
+    def halve(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        low, high, is_defined = state
+        middle = (low >> 1) + (high >> 1) + (low & high & 1)
+        x = point(middle)
+        gap = jnp.where(is_upper, log_tail - distribution.logsf(x), distribution.logcdf(x) - log_tail)
+        # A tail that overflows to NaN does so far out, on the side where x lies.
+        is_reached = jnp.where(jnp.isnan(gap), x > 1, gap >= 0)
+        return jnp.where(is_reached, low, middle), jnp.where(is_reached, middle, high), is_defined | jnp.isfinite(gap)
+
+    _, code, is_defined = lax.fori_loop(0, kind.bits, halve, (-infinity, infinity, np.False_))
+    return jnp.where(is_defined, point(code), jnp.nan)
+
+
+def quantile(distribution: Distribution, p: Array) -> Array:
+    """The least x with P(Y ≤ x) ≥ p, for 0 < p < 1."""
+    is_upper = p > 0.5
+    x = _invert(distribution, jnp.log(jnp.where(is_upper, 1.0 - p, p)), is_upper)
+    if distribution.domain.kind == "discrete":
+        return x
+    # The implicit function theorem, as a term whose value is 0: dx = −dF / f.
+    tail = jnp.where(is_upper, distribution.logsf(x), distribution.logcdf(x))
+    rate = lax.stop_gradient(jnp.where(is_upper, 1.0, -1.0) * jnp.exp(tail - distribution.logpdf(x)))
+    is_smooth = jnp.isfinite(rate) & jnp.isfinite(tail) & ((x != 0) | (distribution.domain.kind != "mixed"))
+    return x + jnp.where(is_smooth, rate, 0.0) * jnp.where(is_smooth, tail - lax.stop_gradient(tail), 0.0)
+
+
+def mean(distribution: Distribution) -> Array:
+    """E[Y], as the median plus the mean excess above it, less the mean shortfall below it."""
+    is_discrete = distribution.domain.kind == "discrete"
+    depth = -40.0 if is_discrete else -200.0
+    targets = jnp.array([depth, math.log(0.1), math.log(0.5), math.log(0.1), depth])
+    lowest, low, median, high, highest = jax.vmap(lambda *target: _invert(distribution, *target))(
+        targets, jnp.arange(5) > 2
+    )
+    if is_discrete:
+        above = _sum(lambda k: k * jnp.exp(distribution.logpdf(median + k)), highest - median)
+        return median + above - _sum(lambda k: k * jnp.exp(distribution.logpdf(median - k)), median - lowest)
+    above = _integral(lambda t: distribution.logsf(median + t), high - median, highest - median, depth)
+    return median + above - _integral(lambda t: distribution.logcdf(median - t), median - low, median - lowest, depth)
+
+
+def _total(term: Callable[..., Array], *nodes: Array) -> Array:
+    """Σ term(node), one node at a time so that many rows take little memory."""
+    return lax.scan(lambda total, node: (total + term(*node), None), jnp.zeros(()), nodes)[0]
+
+
+def _sum(term: Callable[[Array], Array], last: Array) -> Array:
+    """Σ term(k) for k from 1 to `last`, where term(0) = 0. A long sum is a trapezoid rule with growing steps."""
+
+    def node(i: Array) -> Array:
+        i = jnp.minimum(i, _TERMS)
+        return jnp.minimum(i + jnp.floor(jnp.maximum(last - _TERMS, 0) * (i / _TERMS) ** 3), last)
+
+    def weighted(i: Array) -> Array:
+        before, k, after = node(i - 1), node(i), jnp.where(node(i) == last, last + 1, node(i + 1))
+        return jnp.where(k > before, (after - before) / 2 * term(k), 0.0)
+
+    return _total(weighted, jnp.arange(1.0, _TERMS + 1))
+
+
+def _integral(log_tail: Callable[[Array], Array], scale: Array, end: Array, depth: float) -> Array:
+    """∫ exp(log_tail(t)) dt from 0 to `end`, where the tail is below e^depth. Nodes are geometric beyond `scale`."""
+    scale = jnp.where(scale > 0, scale, jnp.where(end > 0, end / 1000, 1.0))
+    span = jnp.log1p(end / scale)
+
+    def weighted(node: Array, weight: Array) -> Array:
+        u = span * (node + 1) / 2
+        return weight * jnp.exp(u + log_tail(scale * jnp.expm1(u)))
+
+    total = scale * span / 2 * _total(weighted, jnp.array(_NODES), jnp.array(_WEIGHTS))
+    # If t P(Y > t) has not died away by the end, the integral does not converge.
+    return jnp.where(span + depth > -5, jnp.inf, total)

@@ -1,0 +1,88 @@
+"""Responses that are seen only if they lie between bounds."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+
+from jaxlik.errors import InputError
+from jaxlik.model.density import Density
+from jaxlik.model.links import Array
+from jaxlik.model.model import Model
+from jaxlik.model.parameters import Fixed
+from jaxlik.model.wrappers.censoring import beneath_censoring
+from jaxlik.model.wrappers.part import REQUIRED, Part, Values
+from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
+
+
+def truncated(model: Model, lower: float | str | None = None, upper: float | str | None = None) -> Model:
+    """`model` given that lower ≤ Y ≤ upper. Each bound is a number or the name of a column, and may be infinite.
+
+    Bounds are included, which matters for counts: `lower=1` removes the zeros.
+    """
+    need_model(model, "truncated")
+    bounds = {role: _bound(role, one) for role, one in (("lower", lower), ("upper", upper)) if one is not None}
+    if not bounds:
+        raise InputError("truncated needs lower= or upper=: a number or the name of a column.")
+    low, high = (bounds.get(role) for role in ("lower", "upper"))
+    if isinstance(low, Fixed) and isinstance(high, Fixed) and low.value >= high.value:
+        raise InputError(f"truncated needs lower < upper, not lower={lower} and upper={upper}.")
+    return beneath_censoring(model, lambda inner: _truncate(inner, bounds))
+
+
+def _bound(role: str, bound: object) -> Fixed | str:
+    if isinstance(bound, str):
+        return bound
+    value = bound.value if isinstance(bound, Fixed) else bound
+    if not isinstance(value, numbers.Real) or math.isnan(value):
+        raise InputError(f"truncated takes a number or the name of a column for {role}=, not {bound!r}.")
+    return Fixed(float(value))
+
+
+def _truncate(model: Model, bounds: dict[str, Fixed | str]) -> Model:
+    part, inner = Part.of(model, "truncated"), model.density
+    part.need_tails("truncated")
+    names = tuple(fresh(role, model.arguments) for role in bounds)
+    wrapper = _Truncated(f"truncated_{model.name}", (part,), names, part.domain, tuple(bounds))
+    within = Named(wrapper.is_within, part.response, dict.fromkeys(names, REQUIRED))
+    density = Density(
+        **wrapper.functions(has_mean=True),
+        support=inner.support,
+        start=inner.start,
+        requires={**inner.requires, f"the response lies within the truncation bounds ({', '.join(names)})": within},
+        starts=inner.starts,
+        censoring=inner.censoring,
+        normalised=inner.normalised,
+    )
+    return Model(density, **model.declared | dict(zip(names, bounds.values())))
+
+
+@dataclass(frozen=True)
+class _Truncated(Wrapper):
+    roles: tuple[str, ...]
+
+    def _bounds(self, values: Values) -> tuple[Array | None, Array | None]:
+        given = {role: values[name] for role, name in zip(self.roles, self.added)}
+        return given.get("lower"), given.get("upper")
+
+    def _ends(self, values: Values) -> tuple[Array | None, Array | None]:
+        """The bounds in the form low < Y ≤ high."""
+        lower, upper = self._bounds(values)
+        return None if lower is None else self.part.just_below(lower), upper
+
+    def is_within(self, y: Array, values: Values) -> Array:
+        lower, upper = self._bounds(values)
+        return (True if lower is None else y >= lower) & (True if upper is None else y <= upper)
+
+    def logpdf(self, y: Array, values: Values) -> Array:
+        is_within = self.is_within(y, values)
+        log_mass = self.part.log_between(*self._ends(values), values)
+        return jnp.where(is_within, self.part.logpdf(y, values, is_within) - log_mass, -jnp.inf)
+
+    def log_tail(self, x: Array, values: Values, *, is_upper: bool) -> Array:
+        low, high = self._ends(values)
+        x = x if low is None else jnp.where(x < low, low, x)
+        x = x if high is None else jnp.where(x > high, high, x)
+        ends = (x, high) if is_upper else (low, x)
+        return self.part.log_between(*ends, values) - self.part.log_between(low, high, values)

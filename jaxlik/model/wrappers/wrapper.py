@@ -1,0 +1,127 @@
+"""From a wrapper's methods, which take a dict of values, to a `Density`, whose functions have named arguments."""
+
+import inspect
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlik.errors import InputError
+from jaxlik.model.density import Function, Support
+from jaxlik.model.links import Array
+from jaxlik.model.model import Model
+from jaxlik.model.wrappers import numeric
+from jaxlik.model.wrappers.part import REQUIRED, Arguments, Part, Values
+
+
+def fresh(name: str, taken: Collection[str]) -> str:
+    """`name`, with as many trailing underscores as it needs to be new."""
+    return fresh(name + "_", taken) if name in taken else name
+
+
+def need_model(model: Any, wrapper: str) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"{wrapper} takes a model, such as jl.families.normal('y') or a jl.Model, not {model!r}.")
+
+
+class Named:
+    """`body(first, values)`, or `body(values)` if `first` is None, as a function of named arguments."""
+
+    def __init__(self, body: Function, first: str | None, arguments: Arguments, name: str = "function") -> None:
+        self.body, self.first, self.__name__ = body, first and fresh(first, arguments), name
+        kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(self.first, kind)] if self.first else []
+        for argument, default in arguments.items():
+            if default is REQUIRED and parameters and parameters[-1].default is not REQUIRED:
+                kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(argument, kind, default=default))
+        self.__signature__ = inspect.Signature(parameters)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        values = dict(self.__signature__.bind(*positional, **named).arguments)
+        return self.body(values.pop(self.first), values) if self.first else self.body(values)
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """A distribution built from `parts`. A subclass gives `logpdf` and `log_tail`; the rest follow numerically."""
+
+    name: str
+    parts: tuple[Part, ...]
+    added: tuple[str, ...]  # the wrapper's own arguments, which come last
+    domain: Support
+
+    @property
+    def part(self) -> Part:
+        return self.parts[0]
+
+    @property
+    def arguments(self) -> Arguments:
+        return self.arguments_of("logpdf") | dict.fromkeys(self.added, REQUIRED)
+
+    def arguments_of(self, function: str) -> Arguments:
+        """What that function of any part takes."""
+        found: Arguments = {}
+        for part in self.parts:
+            for name, default in part.arguments(getattr(part.density, function)).items():
+                found[name] = REQUIRED if found.get(name) is REQUIRED else default
+        return found
+
+    def all_have(self, function: str) -> bool:
+        return all(getattr(part.density, function) is not None for part in self.parts)
+
+    def logpdf(self, y: Array, values: Values) -> Array:
+        raise NotImplementedError
+
+    def log_tail(self, x: Array, values: Values, *, is_upper: bool) -> Array:
+        raise NotImplementedError
+
+    def start(self, y: Array, values: Values) -> dict[str, Array]:
+        raise NotImplementedError
+
+    def logcdf(self, x: Array, values: Values) -> Array:
+        return _at_most_zero(self.log_tail(x, values, is_upper=False))
+
+    def logsf(self, x: Array, values: Values) -> Array:
+        return _at_most_zero(self.log_tail(x, values, is_upper=True))
+
+    def _at(self, values: Values) -> numeric.Distribution:
+        functions = (self.logpdf, self.logcdf, self.logsf)
+        return numeric.Distribution(self.domain, *(lambda x, one=one: one(x, values) for one in functions))
+
+    def quantile(self, p: Array, values: Values) -> Array:
+        return numeric.quantile(self._at(values), p)
+
+    def mean(self, values: Values) -> Array:
+        return numeric.mean(self._at(values))
+
+    def sample(self, key: Array, values: Values) -> Array:
+        return self.quantile(jax.random.uniform(key, minval=jnp.finfo(jnp.result_type(float)).tiny), values)
+
+    def function(self, method: str) -> Function:
+        """That method with named arguments. Equal wrappers give the identical function."""
+        return _function(self, method, tuple(getattr(part.density, method) for part in self.parts))
+
+    def functions(self, *, has_mean: bool = False, has_sample: bool = False) -> dict[str, Any]:
+        """The keywords of `Density`, apart from `start`, that the parts make possible. Tails give all of them."""
+        has_tails = all(part.has_tails for part in self.parts)
+        possible = dict.fromkeys(("logcdf", "logsf", "quantile"), has_tails)
+        possible |= {"logpdf": True, "mean": has_mean, "sample": has_sample or has_tails}
+        return {method: self.function(method) for method, is_possible in possible.items() if is_possible}
+
+    def start_function(self, *columns: str) -> Function:
+        arguments = self.arguments_of("start") | dict.fromkeys(columns, REQUIRED) | {"regress": None}
+        return Named(self.start, self.part.response, arguments, "start")
+
+
+@lru_cache(maxsize=1024)
+def _function(wrapper: Wrapper, method: str, _inner: Hashable) -> Function:
+    first = {"mean": None, "quantile": "p", "sample": "key"}.get(method, wrapper.part.response)
+    return Named(getattr(wrapper, method), first, wrapper.arguments, wrapper.name if method == "logpdf" else method)
+
+
+def _at_most_zero(log_probability: Array) -> Array:
+    return jnp.where(log_probability > 0, 0.0, log_probability)
