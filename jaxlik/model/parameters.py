@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -174,5 +175,9 @@ def _shape(shape: ShapeLike, least: int = 1) -> Shape | Callable[[int], Shape]:
 
 def _square(k: int | Callable[[int], int], axes: int, least: int = 1) -> Shape | Callable[[int], Shape]:
     if callable(k):
-        return lambda size: (k(size),) * axes
+        return partial(_repeated, k, axes)
     return _shape((k,) * axes, least)
+
+
+def _repeated(k: Callable[[int], int], axes: int, size: int) -> Shape:
+    return (k(size),) * axes
