@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_sigmoid
+from jaxlik.engine.special import gammaln, log_inverse_cloglog, log_ndtr, log_rising_ratio, log_sigmoid
+from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, as_float
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.model.density import Density, Function
 from jaxlik.model.families.assembly import Option, Tails, density, family
+from jaxlik.model.families.draws import binomial_count
 from jaxlik.model.families.starts import Regress, Start, average, average_product
 from jaxlik.model.model import Model
-from jaxlik.model.parameters import unit
+from jaxlik.model.parameters import Fixed, fixed, unit
 
 LINKS = ("logit", "probit", "cloglog")
 
@@ -36,8 +38,10 @@ def log_chances(link: str, x: Array) -> Tails:
     """The logs of the inverse link at x, and of 1 minus it."""
     if link == "cloglog":
         return log_inverse_cloglog(x), -jnp.exp(x)
-    log_cdf = log_sigmoid if link == "logit" else log_ndtr
-    return log_cdf(x), log_cdf(-x)
+    if link == "probit":
+        return log_ndtr(x), log_ndtr(-x)
+    larger = log_sigmoid(jnp.where(x > 0, x, -x))
+    return larger + jnp.where(x > 0, 0.0, x), larger - jnp.where(x > 0, x, 0.0)
 
 
 def bernoulli(formula: str, *, link: str = "logit", **options: Option) -> Model:
@@ -89,4 +93,86 @@ def _bernoulli_density(link: str) -> Density:
         quantile=with_link(_bernoulli_quantile, link),
         sample=with_link(_bernoulli_sample, link),
         start=_bernoulli_start,
+    )
+
+
+def binomial(formula: str, *, trials: str | int | Fixed, link: str = "logit", **options: Option) -> Model:
+    """The number of successes in `trials`, a column or a number, each with chance `prob`. `link` as in `bernoulli`."""
+    law = _binomial_density(checked_link(link))
+    return family(law, formula, options, prob=unit(link=link, link_scale=True), trials=trials_argument(trials))
+
+
+def trials_argument(trials: str | int | Fixed) -> str | Fixed:
+    if isinstance(trials, str):
+        return trials
+    number = trials.value if isinstance(trials, Fixed) else trials
+    if not (isinstance(number, int | float | np.integer) and number >= 1 and float(number).is_integer()):
+        raise InputError(f"trials must be a column name or a whole number above 0, not {number!r}.")
+    return fixed(int(number))
+
+
+def _is_whole(y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    return np.broadcast_arrays(y, np.floor(trials) == trials)[1]
+
+
+def _is_within(y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+    return y <= trials
+
+
+TRIALS_RULES = {"trials is a whole number": _is_whole, "the response is at most trials": _is_within}
+
+
+def log_choose(trials: Array, y: Array) -> Array:
+    """The log binomial coefficient. Three values of log Γ would cancel when there are many trials."""
+    fewer = jnp.minimum(y, trials - y)
+    log_first = jnp.log1p(trials - fewer)
+    return log_rising_ratio(fewer, log_first) + fewer * log_first - gammaln(fewer + 1)
+
+
+def _binomial(link: str, y: Array, prob: Array, trials: Array) -> Array:
+    y, trials = as_float(y), as_float(trials)
+    if link == "cloglog":
+        prob = jnp.where((y == trials) & (prob > 700), 700.0, prob)  # or no failures would cost 0 × inf
+    log_p, log_q = log_chances(link, prob)
+    return y * log_p + (trials - y) * log_q + log_choose(trials, y)
+
+
+def _binomial_tails(link: str, y: Array, prob: Array, trials: Array) -> Tails:
+    is_all, (log_p, log_q) = y >= trials, log_chances(link, prob)
+    lower, upper = beta_tails(log_q - log_p, jnp.log(jnp.where(is_all, 1.0, trials - y)), jnp.log1p(y))
+    return jnp.where(is_all, 0.0, lower), jnp.where(is_all, -jnp.inf, upper)
+
+
+def _binomial_mean(link: str, prob: Array, trials: Array) -> Array:
+    return as_float(trials) * _bernoulli_mean(link, prob)
+
+
+def _binomial_sample(link: str, key: Array, prob: Array, trials: Array) -> Array:
+    return binomial_count(key, trials, *log_chances(link, prob))
+
+
+def binomial_start(y: np.ndarray, trials: np.ndarray, regress: Regress) -> Start:
+    """Least squares on the empirical logits, with their attenuation undone as in `count_mean`."""
+    size = np.maximum(trials, 1)
+    share = np.clip(average(y) / average(np.broadcast_to(size, y.shape)), 1e-12, 1 - 1e-12)
+    z = np.log((y + 0.5) / (trials - y + 0.5))
+    slope = np.maximum(average((y * (y < trials) > 0) + 2.2 * share * (1 - share) * (y % size == 0) / size), 0.05)
+    centre = average(z)
+    odds = np.exp(np.clip((regress("prob", z) - centre) / slope, -10, 10)) * share / (1 - share)
+    for _ in range(2):
+        fitted = average(trials * odds / (1 + odds)) / average(np.broadcast_to(size, y.shape))
+        odds *= share * (1 - fitted) / (fitted * (1 - share))
+    return {"prob": odds / (1 + odds)}
+
+
+@cache
+def _binomial_density(link: str) -> Density:
+    return density(
+        with_link(_binomial, link),
+        "counts",
+        with_link(_binomial_tails, link),
+        mean=with_link(_binomial_mean, link),
+        sample=with_link(_binomial_sample, link),
+        start=binomial_start,
+        requires=TRIALS_RULES,
     )

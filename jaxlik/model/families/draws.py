@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxlik.engine.special import gammaln
-from jaxlik.engine.special.jets import Array
+from jaxlik.engine.special.jets import Array, as_float
 
 _SMALL_MEAN = 10.0
 _LARGE_MEAN = 1e11
@@ -16,6 +16,11 @@ _LARGE_MEAN = 1e11
 def open_uniform(key: Array) -> Array:
     """A uniform draw that is neither 0 nor 1."""
     return jax.random.uniform(key, minval=2.0**-54)
+
+
+def positive_exp(x: Array) -> Array:
+    """eˣ, kept inside the support where it would round to 0 or to infinity."""
+    return jnp.exp(jnp.clip(x, -708.0, 709.0))
 
 
 def log_gamma_ratio(key: Array, log_shape: Array) -> Array:
@@ -57,3 +62,10 @@ def _by_rejection(key: Array, mean: Array) -> Array:
         return key, jnp.where(height <= count * jnp.log(mean) - mean - gammaln(count + 1), count, -math.inf)
 
     return lax.while_loop(lambda state: state[1] < 0, propose, (key, -jnp.ones_like(mean)))[1]
+
+
+def binomial_count(key: Array, trials: Array, log_p: Array, log_q: Array) -> Array:
+    """A binomial draw, as a float. It counts the rarer outcome, whose chance is not lost to rounding."""
+    trials = as_float(trials)
+    rarer = jax.random.binomial(key, trials, jnp.exp(jnp.minimum(log_p, log_q)))
+    return jnp.where(log_p < log_q, rarer, trials - rarer)

@@ -1,14 +1,16 @@
-"""Positive families that are parametrised by their mean. Inside the functions, every parameter holds its logarithm."""
+"""The gamma family and its relatives. Inside the functions, every parameter holds its logarithm."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.special import log_inverse_cloglog
+from jaxlik.engine.special import log1mexp, log_inverse_cloglog, log_mills_ratio, log_ndtr, softplus
+from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF
 from jaxlik.engine.special.incomplete import gamma_tails, log_gamma_density
 from jaxlik.engine.special.jets import Array
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import log_gamma_ratio, open_uniform
-from jaxlik.model.families.starts import Regress, Start, average
+from jaxlik.model.families.draws import log_gamma_ratio, open_uniform, positive_exp
+from jaxlik.model.families.starts import Regress, Start, average, positive_mean
 from jaxlik.model.model import Model
 
 
@@ -37,17 +39,8 @@ def _exponential_sample(key: Array, mean: Array) -> Array:
     return _exponential_quantile(open_uniform(key), mean)
 
 
-def _positive_mean(name: str, y: np.ndarray, regress: Regress) -> np.ndarray:
-    """Each row's mean under a log link."""
-    # Values far below the rest have wild logs, yet say little about the mean.
-    log_y = np.log(y)
-    floor = 0.05 * np.exp(regress(name, log_y))
-    shape = np.exp(regress(name, np.log(y + floor * np.minimum(average(y / floor) / 20, 1e300))))
-    return shape * average(y / shape)
-
-
 def _exponential_start(y: np.ndarray, regress: Regress) -> Start:
-    return {"mean": _positive_mean("mean", y, regress)}
+    return {"mean": positive_mean("mean", y, regress)[0]}
 
 
 _EXPONENTIAL = density(
@@ -76,14 +69,99 @@ def _gamma_tails(y: Array, mean: Array, shape: Array) -> Tails:
 
 
 def _gamma_sample(key: Array, mean: Array, shape: Array) -> Array:
-    return jnp.maximum(jnp.exp(mean + log_gamma_ratio(key, shape)), np.finfo(float).tiny)
+    return positive_exp(mean + log_gamma_ratio(key, shape))
 
 
 def _gamma_start(y: np.ndarray, regress: Regress) -> Start:
-    mean = _positive_mean("mean", y, regress)
-    # The shape solves log a − ψ(a) = gap, and this is within 2% of the root.
-    gap = -average(np.log(y / mean))[:, 0]
-    return {"mean": mean, "shape": (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)}
+    mean, gap = positive_mean("mean", y, regress)
+    return {"mean": mean, "shape": _gamma_shape(gap)[:, 0]}
+
+
+def _gamma_shape(gap: np.ndarray) -> np.ndarray:
+    """The root of log a − ψ(a) = gap, within a few per cent."""
+    return (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
 
 
 _GAMMA = density(_gamma, "positive", _gamma_tails, mean=_mean, sample=_gamma_sample, start=_gamma_start)
+
+
+def inverse_gamma(formula: str, **options: Option) -> Model:
+    """`scale` / y is gamma, with the given `shape` and rate 1."""
+    return family(_INVERSE_GAMMA, formula, options, scale=LOG, shape=LOG)
+
+
+def _inverse_gamma(y: Array, scale: Array, shape: Array) -> Array:
+    log_y = jnp.log(y)
+    return log_gamma_density(scale - shape - log_y, shape) - log_y
+
+
+def _inverse_gamma_tails(y: Array, scale: Array, shape: Array) -> Tails:
+    return gamma_tails(scale - shape - jnp.log(y), shape)[::-1]
+
+
+def _inverse_gamma_mean(scale: Array, shape: Array) -> Array:
+    return jnp.where(shape > 0, jnp.exp(scale) / jnp.expm1(shape), jnp.inf)
+
+
+def _inverse_gamma_sample(key: Array, scale: Array, shape: Array) -> Array:
+    return positive_exp(scale - shape - log_gamma_ratio(key, shape))
+
+
+def _inverse_gamma_start(y: np.ndarray, regress: Regress) -> Start:
+    # The mean of 1/y is shape / scale, so its log follows the formula with the sign changed.
+    mean, gap = positive_mean("scale", 1 / y, lambda name, z: -regress(name, -z))
+    shape = _gamma_shape(gap)
+    return {"scale": shape / mean, "shape": shape[:, 0]}
+
+
+_INVERSE_GAMMA = density(
+    _inverse_gamma,
+    "positive",
+    _inverse_gamma_tails,
+    mean=_inverse_gamma_mean,
+    sample=_inverse_gamma_sample,
+    start=_inverse_gamma_start,
+)
+
+
+def inverse_gaussian(formula: str, **options: Option) -> Model:
+    """Inverse Gaussian, with the given `mean` and variance mean³ / `shape`."""
+    return family(_INVERSE_GAUSSIAN, formula, options, mean=LOG, shape=LOG)
+
+
+def _inverse_gaussian(y: Array, mean: Array, shape: Array) -> Array:
+    excess = y * jnp.exp(-mean) - 1
+    return (shape / 2 - HALF_LOG_2PI) - jnp.exp(shape) * (excess * (excess * (0.5 / y))) - 1.5 * jnp.log(y)
+
+
+def _inverse_gaussian_tails(y: Array, mean: Array, shape: Array) -> Tails:
+    # With the Mills ratio M, the tails are φ(a) (M(−a) + M(b)) and φ(a) (M(a) − M(b)).
+    root, ratio = jnp.exp((shape - jnp.log(y)) / 2), y * jnp.exp(-mean)
+    a, at_b = root * (ratio - 1), log_mills_ratio(root * (ratio + 1))
+    lower = log_ndtr(a) + softplus(at_b - log_mills_ratio(-a))
+    upper = log_ndtr(-a) + log1mexp(at_b - log_mills_ratio(a))
+    is_far = upper < LOG_HALF
+    return jnp.where(is_far, log1mexp(jnp.where(is_far, upper, -1.0)), lower), upper
+
+
+def _inverse_gaussian_sample(key: Array, mean: Array, shape: Array) -> Array:
+    # λ (y − μ)² / μ²y is χ² with 1 degree of freedom. Its two solutions are μ × root and μ / root.
+    first, second = jax.random.split(key)
+    half = jnp.exp(mean - shape) * jax.random.normal(first) ** 2 / 2
+    root = 1 + half + jnp.sqrt(half * (half + 2))
+    return jnp.exp(mean) * jnp.where(jax.random.uniform(second) * (1 + root) < 1, root, 1 / root)
+
+
+def _inverse_gaussian_start(y: np.ndarray, regress: Regress) -> Start:
+    mean = positive_mean("mean", y, regress)[0]
+    return {"mean": mean, "shape": 1 / average((y / mean - 1) ** 2 / y)[:, 0]}
+
+
+_INVERSE_GAUSSIAN = density(
+    _inverse_gaussian,
+    "positive",
+    _inverse_gaussian_tails,
+    mean=_mean,
+    sample=_inverse_gaussian_sample,
+    start=_inverse_gaussian_start,
+)

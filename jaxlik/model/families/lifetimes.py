@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
+from scipy.special import polygamma
 
-from jaxlik.engine.special import gammaln, log_inverse_cloglog, log_ndtr
+from jaxlik.engine.special import betaln, gammaln, log1p_ratio, log_inverse_cloglog, log_ndtr, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.jets import Array
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import open_uniform
-from jaxlik.model.families.starts import Regress, Start, location_and_spread
+from jaxlik.model.families.draws import open_uniform, positive_exp
+from jaxlik.model.families.starts import Regress, Start, average_product, excess_scale_and_index, location_and_spread
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import real
 
@@ -110,4 +111,149 @@ _WEIBULL = density(
     quantile=_weibull_quantile,
     sample=_weibull_sample,
     start=_weibull_start,
+)
+
+
+def loglogistic(formula: str, **options: Option) -> Model:
+    """Log-logistic: P(Y > y) = 1 / (1 + (y / `scale`)^`shape`). `scale` is the median."""
+    return family(_LOGLOGISTIC, formula, options, scale=LOG, shape=LOG)
+
+
+def _loglogistic(y: Array, scale: Array, shape: Array) -> Array:
+    t = _log_power(y, scale, shape)
+    return t - 2 * softplus(t) + shape - jnp.log(y)
+
+
+def _loglogistic_tails(y: Array, scale: Array, shape: Array) -> Tails:
+    t = _log_power(y, scale, shape)
+    return log_sigmoid(t), log_sigmoid(-t)
+
+
+def _loglogistic_mean(scale: Array, shape: Array) -> Array:
+    return jnp.where(shape > 0, jnp.exp(scale) / jnp.sinc(jnp.exp(-shape)), jnp.inf)
+
+
+def _loglogistic_quantile(p: Array, scale: Array, shape: Array) -> Array:
+    return jnp.exp(scale + (jnp.log(p) - jnp.log1p(-p)) * jnp.exp(-shape))
+
+
+def _loglogistic_sample(key: Array, scale: Array, shape: Array) -> Array:
+    return _loglogistic_quantile(open_uniform(key), scale, shape)
+
+
+def _loglogistic_start(y: np.ndarray, regress: Regress) -> Start:
+    loc, spread = location_and_spread("scale", np.log(y), regress)
+    return {"scale": np.exp(loc), "shape": math.pi / math.sqrt(3) / spread[:, 0]}
+
+
+_LOGLOGISTIC = density(
+    _loglogistic,
+    "positive",
+    _loglogistic_tails,
+    mean=_loglogistic_mean,
+    quantile=_loglogistic_quantile,
+    sample=_loglogistic_sample,
+    start=_loglogistic_start,
+)
+
+
+def burr(formula: str, **options: Option) -> Model:
+    """Burr XII: P(Y > y) = (1 + (y / `scale`)^`shape`)^−`tail`.
+
+    It is `loglogistic` at tail = 1 and `pareto` at shape = 1, and it tends to `weibull` as tail and scale grow.
+    """
+    return family(_BURR, formula, options, scale=LOG, shape=LOG, tail=LOG)
+
+
+def _burr(y: Array, scale: Array, shape: Array, tail: Array) -> Array:
+    t = _log_power(y, scale, shape)
+    return t - (1 + jnp.exp(tail)) * softplus(t) + (shape + tail) - jnp.log(y)
+
+
+def _burr_tails(y: Array, scale: Array, shape: Array, tail: Array) -> Tails:
+    t = _log_power(y, scale, shape)
+    below, above = jnp.where(t < 0, t, 0.0), jnp.where(t < 0, 0.0, t)
+    log_softplus = jnp.where(t < 0, t + jnp.log(log1p_ratio(jnp.exp(below))), jnp.log(softplus(above)))
+    return log_inverse_cloglog(tail + log_softplus), -jnp.exp(tail) * softplus(t)
+
+
+def _burr_mean(scale: Array, shape: Array, tail: Array) -> Array:
+    power = jnp.exp(-shape)
+    return jnp.where(shape + tail > 0, jnp.exp(scale + tail + betaln(jnp.exp(tail) - power, 1 + power)), jnp.inf)
+
+
+def _burr_log_quantile(p: Array, scale: Array, shape: Array, tail: Array) -> Array:
+    hazard = -jnp.log1p(-p) * jnp.exp(-tail)
+    return scale + (hazard + jnp.log(-jnp.expm1(-hazard))) * jnp.exp(-shape)
+
+
+def _burr_quantile(p: Array, scale: Array, shape: Array, tail: Array) -> Array:
+    return jnp.exp(_burr_log_quantile(p, scale, shape, tail))
+
+
+def _burr_sample(key: Array, scale: Array, shape: Array, tail: Array) -> Array:
+    return positive_exp(_burr_log_quantile(open_uniform(key), scale, shape, tail))
+
+
+def _burr_start(y: np.ndarray, regress: Regress) -> Start:
+    log_y = np.log(y)
+    loc, spread = location_and_spread("scale", log_y, regress)
+    z = (log_y - loc) / spread
+    # The skewness of log y depends on the tail alone, and falls as it grows.
+    tails, centre, variance, third = _log_burr_cumulants()
+    skewness = -average_product(z * z, z)
+    centre, variance, tail = (np.interp(skewness, -third / variance**1.5, one) for one in (centre, variance, tails))
+    shape = np.sqrt(variance) / spread
+    return {"scale": np.exp(loc - centre / shape), "shape": shape[:, 0], "tail": tail[:, 0]}
+
+
+def _log_burr_cumulants() -> tuple[np.ndarray, ...]:
+    """A grid of tails, and at each the first three cumulants of log y when scale and shape are 1."""
+    tails = np.geomspace(0.2, 8, 17)
+    return tails, *(polygamma(k, 1.0) - (-1) ** k * polygamma(k, tails) for k in range(3))
+
+
+_BURR = density(
+    _burr, "positive", _burr_tails, mean=_burr_mean, quantile=_burr_quantile, sample=_burr_sample, start=_burr_start
+)
+
+
+def pareto(formula: str, **options: Option) -> Model:
+    """Pareto of the second kind, or Lomax: P(Y > y) = (1 + y / `scale`)^−`shape`, for all y above 0."""
+    return family(_PARETO, formula, options, scale=LOG, shape=LOG)
+
+
+def _pareto(y: Array, scale: Array, shape: Array) -> Array:
+    return shape - scale - (1 + jnp.exp(shape)) * softplus(jnp.log(y) - scale)
+
+
+def _pareto_tails(y: Array, scale: Array, shape: Array) -> Tails:
+    return _burr_tails(y, scale, 0.0, shape)
+
+
+def _pareto_mean(scale: Array, shape: Array) -> Array:
+    return jnp.where(shape > 0, jnp.exp(scale) / jnp.expm1(shape), jnp.inf)
+
+
+def _pareto_quantile(p: Array, scale: Array, shape: Array) -> Array:
+    return _burr_quantile(p, scale, 0.0, shape)
+
+
+def _pareto_sample(key: Array, scale: Array, shape: Array) -> Array:
+    return _burr_sample(key, scale, 0.0, shape)
+
+
+def _pareto_start(y: np.ndarray, regress: Regress) -> Start:
+    scale, index = excess_scale_and_index("scale", y, regress, least=0.05)
+    return {"scale": scale / index, "shape": 1 / index[:, 0]}
+
+
+_PARETO = density(
+    _pareto,
+    "positive",
+    _pareto_tails,
+    mean=_pareto_mean,
+    quantile=_pareto_quantile,
+    sample=_pareto_sample,
+    start=_pareto_start,
 )

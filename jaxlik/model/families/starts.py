@@ -25,6 +25,26 @@ def location_and_spread(name: str, z: np.ndarray, regress: Regress) -> tuple[np.
     return fitted, np.sqrt(average_product(residual, residual))
 
 
+def positive_mean(name: str, y: np.ndarray, regress: Regress) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean μ under a log link, and the average of log(μ / y), (members, 1)."""
+    log_y, overall = np.log(y), average(y)
+    fitted = regress(name, log_y)
+    mean = np.exp(fitted)
+    factor = average(y / mean)
+    # Very skewed data have wild logs. The fit is kept only if its gamma likelihood beats a constant mean's.
+    level, constant = average(fitted) + np.log(factor), np.log(overall)
+    return np.where(level < constant, mean * factor, overall), np.minimum(level, constant) - average(log_y)
+
+
+def l_moments(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first three sample L-moments of sorted rows, each (members, 1)."""
+    rank, rows = np.arange(ordered.shape[1]), ordered.shape[1]
+    first = rank / max(rows - 1, 1)
+    second = first * (rank - 1) / max(rows - 2, 1)
+    moments = ordered @ np.stack([np.ones(rows), 2 * first - 1, 6 * (second - first) + 1], axis=1) / rows
+    return moments[:, :1], moments[:, 1:2], moments[:, 2:]
+
+
 def count_mean(y: np.ndarray, regress: Regress) -> np.ndarray:
     """Each row's mean under a log link.
 
@@ -35,3 +55,32 @@ def count_mean(y: np.ndarray, regress: Regress) -> np.ndarray:
     z = (z - average(z)) / np.maximum(average(y > 0), 0.02) + np.log(overall)
     mean = np.minimum(np.exp(regress("mean", z)), y.max(axis=1, keepdims=True) + 0.5)
     return mean * (overall / average(mean))
+
+
+def median(values: np.ndarray) -> np.ndarray:
+    """Each member's median, (members, 1). A vectorised sort is several times quicker than `np.median`."""
+    return np.sort(values, axis=1)[:, values.shape[1] // 2, None]
+
+
+def resistant_location(name: str, y: np.ndarray, regress: Regress) -> tuple[np.ndarray, np.ndarray]:
+    """A fit of y on the formula of `name` that outliers cannot move far, and each row's distance from it."""
+    loc = median(y)
+    for _ in range(2):
+        residual = y - loc
+        limit = 2 * median(np.abs(residual))
+        loc = regress(name, loc + 1.3 * np.clip(residual, -limit, limit))
+    return loc, np.abs(y - loc)
+
+
+def excess_scale_and_index(name: str, y: np.ndarray, regress: Regress, least: float) -> tuple[np.ndarray, np.ndarray]:
+    """The scale of each row and the shape, at least `least`, of a generalised Pareto distribution."""
+    unit = np.exp(regress(name, np.log(y)))
+    ordered = np.sort(y / unit, axis=1)
+    mean, spread, _ = l_moments(ordered)
+    middle, upper = ordered[:, y.shape[1] // 2, None], ordered[:, 3 * y.shape[1] // 4, None]
+    # L-moments are efficient for light tails, and do not exist for an index of 1 or more.
+    index = 2 - mean / spread
+    index = np.where(index < 0.6, index, np.maximum(np.log2(upper / middle - 1), 0.6))
+    index = np.maximum(index, least)
+    scale = np.where(index < 0.6, mean * (1 - index), middle * index / (2**index - 1))
+    return unit * scale, index

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxlik.engine.special import log_ndtr, log_rising_ratio
+from jaxlik.engine.special import log_ndtr, log_rising_ratio, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF, log1mexp, log_and_excess
 from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, Jet, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import log_gamma_ratio
-from jaxlik.model.families.starts import Regress, Start, average, location_and_spread
+from jaxlik.model.families.draws import log_gamma_ratio, open_uniform
+from jaxlik.model.families.starts import Regress, Start, average, location_and_spread, median, resistant_location
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import real
 
@@ -55,6 +55,45 @@ _NORMAL = density(
 )
 
 
+def logistic(formula: str, **options: Option) -> Model:
+    """Logistic: P(Y ≤ y) is the inverse logit of (y − `loc`) / `scale`."""
+    return family(_LOGISTIC, formula, options, loc=real(), scale=LOG)
+
+
+def _logistic(y: Array, loc: Array, scale: Array) -> Array:
+    z = (y - loc) * jnp.exp(-scale)
+    return z - 2 * softplus(z) - scale
+
+
+def _logistic_tails(y: Array, loc: Array, scale: Array) -> Tails:
+    z = (y - loc) * jnp.exp(-scale)
+    return log_sigmoid(z), log_sigmoid(-z)
+
+
+def _logistic_quantile(p: Array, loc: Array, scale: Array) -> Array:
+    return loc + jnp.exp(scale) * (jnp.log(p) - jnp.log1p(-p))
+
+
+def _logistic_sample(key: Array, loc: Array, scale: Array) -> Array:
+    return _logistic_quantile(open_uniform(key), loc, scale)
+
+
+def _logistic_start(y: np.ndarray, regress: Regress) -> Start:
+    loc = regress("loc", y)
+    return {"loc": loc, "scale": average(np.abs(y - loc))[:, 0] / math.log(4)}
+
+
+_LOGISTIC = density(
+    _logistic,
+    "real",
+    _logistic_tails,
+    mean=_centre,
+    quantile=_logistic_quantile,
+    sample=_logistic_sample,
+    start=_logistic_start,
+)
+
+
 def student_t(formula: str, **options: Option) -> Model:
     """`loc` plus `scale` times Student's t with `df` degrees of freedom. It tends to `normal` as `df` grows."""
     return family(_STUDENT_T, formula, options, loc=real(), scale=LOG, df=LOG)
@@ -93,7 +132,7 @@ def _student_t_tails(y: Array, loc: Array, scale: Array, df: Array) -> Tails:
     # The beta form takes log z², so around 0 the density's power series is integrated instead.
     is_central = z * z * (1 + inverse) < 0.01
     near, far = jnp.where(is_central, z, 0.0), jnp.where(is_central, 1.0, z)
-    series = 0.0
+    series: Array = 0.0
     for k in range(8, 0, -1):
         series = -near * near * (1 + (2 * k - 1) * inverse) / (2 * k) * (1 / (2 * k + 1) + series)
     central = 2 * jnp.exp(_t_peak(df)) * near * (1 + series)
@@ -123,3 +162,35 @@ def _student_t_start(y: np.ndarray, regress: Regress) -> Start:
 _STUDENT_T = density(
     _student_t, "real", _student_t_tails, mean=_student_t_mean, sample=_student_t_sample, start=_student_t_start
 )
+
+
+def cauchy(formula: str, **options: Option) -> Model:
+    """Cauchy, with median `loc` and quartiles at `loc` ± `scale`. It has no mean."""
+    return family(_CAUCHY, formula, options, loc=real(), scale=LOG)
+
+
+def _cauchy(y: Array, loc: Array, scale: Array) -> Array:
+    return _t_kernel(y - loc, scale, 0.0) - (scale + math.log(math.pi))
+
+
+def _cauchy_tails(y: Array, loc: Array, scale: Array) -> Tails:
+    z = (y - loc) * jnp.exp(-scale)
+    outer = jnp.arctan2(1.0, jnp.where(z < 0, -z, z)) / math.pi
+    smaller, larger = jnp.log(outer), jnp.log1p(-outer)
+    return jnp.where(z < 0, smaller, larger), jnp.where(z < 0, larger, smaller)
+
+
+def _cauchy_quantile(p: Array, loc: Array, scale: Array) -> Array:
+    return loc + jnp.exp(scale) * jnp.sign(p - 0.5) / jnp.tan(math.pi * jnp.minimum(p, 1 - p))
+
+
+def _cauchy_sample(key: Array, loc: Array, scale: Array) -> Array:
+    return _cauchy_quantile(open_uniform(key), loc, scale)
+
+
+def _cauchy_start(y: np.ndarray, regress: Regress) -> Start:
+    loc, distance = resistant_location("loc", y, regress)
+    return {"loc": loc, "scale": median(distance)[:, 0]}
+
+
+_CAUCHY = density(_cauchy, "real", _cauchy_tails, quantile=_cauchy_quantile, sample=_cauchy_sample, start=_cauchy_start)

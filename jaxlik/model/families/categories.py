@@ -1,0 +1,168 @@
+"""Families for a response with levels. The functions receive its code: 0 for the first level, then 1, 2, ..."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_sigmoid
+from jaxlik.engine.special.elementary import log_between
+from jaxlik.engine.special.jets import Array, as_float
+from jaxlik.model.density import Density
+from jaxlik.model.families.assembly import Option, Tails, density, family, split_formula
+from jaxlik.model.families.binary import checked_link, log_chances, with_link
+from jaxlik.model.families.starts import Regress, Start, average, average_product
+from jaxlik.model.model import Model
+from jaxlik.model.parameters import fixed, ordered, real
+
+
+def _all_but_one(levels: int) -> tuple[int]:
+    return (levels - 1,)
+
+
+def _gaps(levels: int) -> int:
+    return levels - 1
+
+
+def _shares(y: np.ndarray) -> np.ndarray:
+    """Each level's share of the rows, (members, levels). None is 0."""
+    counts = np.stack([(y == level).sum(axis=1) for level in range(int(y.max()) + 1)], axis=-1).clip(min=0.5)
+    return counts / counts.sum(axis=-1, keepdims=True)
+
+
+def categorical(formula: str, **options: Option) -> Model:
+    """Multinomial logit. `log_odds[j]` compares level j + 1 with the first, and each has its own coefficients.
+
+    Its mean is the vector of the levels' probabilities.
+    """
+    return family(_CATEGORICAL, formula, options, log_odds=real(shape=_all_but_one))
+
+
+def _with_baseline(log_odds: Array) -> Array:
+    return jnp.concatenate([jnp.zeros(1), log_odds])
+
+
+def _categorical(y: Array, log_odds: Array) -> Array:
+    scores = _with_baseline(log_odds)
+    levels = jnp.arange(len(scores))
+    # Leaving the likeliest level out of the sum keeps a probability near 1 exact, which detects separation.
+    is_top = levels == jnp.argmax(scores)
+    scores = scores - jnp.where(is_top, scores, 0.0).sum()
+    return jnp.where(levels == y, scores, 0.0).sum() - jnp.log1p(jnp.where(is_top, 0.0, jnp.exp(scores)).sum())
+
+
+def _categorical_mean(log_odds: Array) -> Array:
+    return jax.nn.softmax(_with_baseline(log_odds))
+
+
+def _categorical_sample(key: Array, log_odds: Array) -> Array:
+    return as_float(jax.random.categorical(key, _with_baseline(log_odds)))
+
+
+def _categorical_start(y: np.ndarray, regress: Regress) -> Start:
+    """One Newton step from the model without covariates."""
+    shares = _shares(y)[:, None]
+    centre = np.log(shares[..., 1:] / shares[..., :1])
+    baseline = (y == 0) / shares[..., 0]
+    fitted = [
+        regress("log_odds", centre[..., level - 1] + (y == level) / shares[..., level] - baseline)
+        for level in range(1, shares.shape[-1])
+    ]
+    return {"log_odds": np.clip(np.stack(fitted, axis=-1), centre - 6, centre + 6)} if fitted else {}
+
+
+_CATEGORICAL = density(
+    _categorical, "categories", mean=_categorical_mean, sample=_categorical_sample, start=_categorical_start
+)
+
+
+def ordinal(formula: str, *, link: str = "logit", **options: Option) -> Model:
+    """Cumulative link model: P(Y ≤ level j) is the inverse link of `cuts[j]` − `loc`.
+
+    The cuts play the part of the intercept, so `loc` has none. `link` is "logit" (proportional odds), "probit" or
+    "cloglog" (proportional hazards). Its mean is the vector of the levels' probabilities.
+    """
+    cuts = ordered(_gaps, link_scale=True)
+    model = family(_ordinal_density(checked_link(link)), formula, options, loc=real(intercept=False), cuts=cuts)
+    is_bare = split_formula(formula)[1] is None and options.get("loc") is None
+    return model.update(loc=fixed(0.0)) if is_bare else model
+
+
+# Below, `cuts` holds the first cut and then the logs of the gaps.
+
+
+def _pick(values: Array, position: Array) -> Array:
+    """values[position], or 0 if there is none."""
+    return jnp.where(jnp.arange(len(values)) == position, values, 0.0).sum()
+
+
+def _cut(cuts: Array, position: Array) -> Array:
+    return cuts[0] + jnp.where(jnp.arange(1, len(cuts)) <= position, jnp.exp(cuts[1:]), 0.0).sum()
+
+
+def _ordinal(link: str, y: Array, loc: Array, cuts: Array) -> Array:
+    is_first, is_last = y == 0, y == len(cuts)
+    low, high, log_gap = _cut(cuts, y - 1) - loc, _cut(cuts, y) - loc, _pick(cuts[1:], y - 1)
+    # For two links, the difference between two distribution functions is a product.
+    if link == "logit":
+        within = jnp.where(is_first | is_last, 0.0, log_inverse_cloglog(log_gap))
+        return jnp.where(is_last, 0.0, log_sigmoid(high)) + jnp.where(is_first, 0.0, log_sigmoid(-low)) + within
+    if link == "cloglog":
+        log_hazard = jnp.where(is_first, high, high + log_inverse_cloglog(log_gap))
+        return jnp.where(is_last, 0.0, log_inverse_cloglog(log_hazard)) - jnp.exp(jnp.where(is_first, -jnp.inf, low))
+    return log_between(
+        (jnp.where(is_first, -jnp.inf, log_ndtr(low)), jnp.where(is_first, 0.0, log_ndtr(-low))),
+        (jnp.where(is_last, 0.0, log_ndtr(high)), jnp.where(is_last, -jnp.inf, log_ndtr(-high))),
+    )
+
+
+def _ordinal_tails(link: str, y: Array, loc: Array, cuts: Array) -> Tails:
+    lower, upper = log_chances(link, _cut(cuts, y) - loc)
+    return jnp.where(y >= len(cuts), 0.0, lower), jnp.where(y >= len(cuts), -jnp.inf, upper)
+
+
+def _ordinal_mean(link: str, loc: Array, cuts: Array) -> Array:
+    return jnp.exp(jax.vmap(lambda level: _ordinal(link, level, loc, cuts))(jnp.arange(len(cuts) + 1)))
+
+
+def _ordinal_quantile(link: str, p: Array, loc: Array, cuts: Array) -> Array:
+    points = jax.vmap(lambda level: _cut(cuts, level))(jnp.arange(len(cuts)))
+    return as_float((log_chances(link, points - loc)[0] < jnp.log(p)).sum())
+
+
+def _ordinal_sample(link: str, key: Array, loc: Array, cuts: Array) -> Array:
+    return _ordinal_quantile(link, jax.random.uniform(key), loc, cuts)
+
+
+def _ordinal_start(link: str, y: np.ndarray, regress: Regress) -> Start:
+    """Least squares on normal scores, rescaled to the link."""
+    shares = _shares(y)
+    below = np.cumsum(shares[:, :-1], axis=-1)
+    heights = np.pad(np.exp(-(scipy.special.ndtri(below) ** 2) / 2) / np.sqrt(2 * np.pi), ((0, 0), (1, 1)))
+    scores = -np.diff(heights) / shares  # the mean of a standard normal variable within each level
+    reliability = (shares * scores**2).sum(axis=-1, keepdims=True)
+    fitted = regress("loc", np.take_along_axis(scores, y.astype(np.intp), axis=1) / reliability)
+    change = fitted - average(fitted)
+    stretch = 1 / np.sqrt(1 - np.minimum(average_product(change, change), 0.9))
+    spread, points = {
+        "logit": (1.75, scipy.special.logit(below)),
+        "probit": (1.0, scipy.special.ndtri(below)),
+        "cloglog": (1.1, np.log(-np.log1p(-below))),
+    }[link]
+    loc = spread * stretch * fitted
+    return {"loc": loc, "cuts": stretch * points + average(loc)}
+
+
+@cache
+def _ordinal_density(link: str) -> Density:
+    return density(
+        with_link(_ordinal, link),
+        "categories",
+        with_link(_ordinal_tails, link),
+        mean=with_link(_ordinal_mean, link),
+        quantile=with_link(_ordinal_quantile, link),
+        sample=with_link(_ordinal_sample, link),
+        start=with_link(_ordinal_start, link),
+    )
