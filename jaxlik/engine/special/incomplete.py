@@ -56,7 +56,8 @@ def _beta_fall(s: Array, a: Array, total: Array, x: Array, rest: Array) -> Array
 
 def _mirrored_beta_fall(s: Array, a: Array, b: Array, x: Array, rest: Array) -> Array:
     # With a ≫ b the two terms of `_beta_fall` cancel; seen from the other end they do not.
-    is_mirrored = (rest < x) & (s < 600)
+    # That form holds eˢ, and its second derivative e⁻²ˢ, which must not underflow.
+    is_mirrored = (rest < x) & (s < 300)
     pick = lambda mirrored, plain: jnp.where(is_mirrored, mirrored, plain)
     return _beta_fall(pick(-s, s), pick(b, a), a + b, pick(rest, x), pick(x, rest))
 

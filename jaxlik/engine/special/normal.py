@@ -23,6 +23,8 @@ def _excess_coefficients(depth: int) -> tuple[list[float], list[float]]:
 
 
 _NUMERATOR, _DENOMINATOR = _excess_coefficients(22)
+# (denominator − numerator) / u
+_DIFFERENCE = np.polynomial.polynomial.polysub(_DENOMINATOR, _NUMERATOR)[1:].tolist()
 
 
 def _upper_tail(x: Array) -> tuple[Array, Array, Array, Array]:
@@ -64,4 +66,7 @@ def log_mills_ratio(x: Array) -> Array:
 @from_jet
 def _log_mills_ratio(x: Array) -> Jet:
     _, value, hazard, excess = _upper_tail(x)
-    return value, (-excess,), ((1 - hazard * excess,),)
+    # Far out, 1 − hazard × excess cancels. It equals excess × (rest − excess), where excess = 1 / (x + rest).
+    inverse = 1 / jnp.where(x > _FAR, x, _FAR)
+    rest = inverse * polynomial(inverse**2, _DIFFERENCE) / polynomial(inverse**2, _NUMERATOR)
+    return value, (-excess,), ((jnp.where(x > _FAR, excess * (rest - excess), 1 - hazard * excess),),)

@@ -1,7 +1,7 @@
 """Finite mixtures."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from jaxlik.engine.special.elementary import log_add
 from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import SUPPORTS, Density, Function, Support, call
-from jaxlik.model.links import Array
+from jaxlik.model.links import Array, Simplex
 from jaxlik.model.model import Argument, Model
 from jaxlik.model.parameters import Fixed, Parameter, simplex
 from jaxlik.model.wrappers.censoring import censored, uncensored
@@ -42,6 +42,8 @@ def mixture(
         raise InputError(f"starts must be a whole number, 1 or above, not {starts!r}.")
     if not isinstance(weights, Fixed | Parameter | None):
         raise InputError(f"A mixture's weights are left free or given as jl.fixed([...]), not as {weights!r}.")
+    if isinstance(weights, Parameter) and weights.declared_shape != (len(components),):
+        raise InputError(f"This mixture has {len(components)} weights, so they are a jl.simplex({len(components)}).")
     renamings, arguments = _names(components, [shared] if isinstance(shared, str) else list(shared))
     name = fresh("weights", {components[0].response}.union(*(one.values() for one in renamings)))
     parts = tuple(Part.of(model, "mixture", renamed) for model, renamed in zip(components, renamings))
@@ -92,9 +94,7 @@ def _names(models: Sequence[Model], shared: list[str]) -> tuple[list[dict[str, s
 
     def keeps_name(model: Model, name: str) -> bool:
         # An optional column is found by its argument's name, so it cannot be numbered.
-        is_common = name in model.columns and all(
-            one.arguments.get(name, model.columns[name]) == model.columns[name] for one in models
-        )
+        is_common = name in model.columns and len({one.arguments[name] for one in models if name in one.arguments}) == 1
         return name in shared or name in model.optional or is_common
 
     response = models[0].response
@@ -133,8 +133,8 @@ def _union(models: Sequence[Model]) -> Support | None:
 
 @dataclass(frozen=True)
 class _Mixture(Wrapper):
-    def _log_weights(self, values: Values) -> Array:
-        return jax.nn.log_softmax(jnp.append(values[self.added[0]], 0.0))
+    def _weights(self, values: Values) -> Array:
+        return Simplex().to_natural(values[self.added[0]], (len(self.parts),), jnp)
 
     def _log_average(self, terms: Iterable[Array], values: Values) -> Array:
         # Against the last weight, each term depends on one log-odds alone, which keeps derivatives short.
@@ -151,14 +151,14 @@ class _Mixture(Wrapper):
         return self._log_average([part.log_tail(x, values, is_upper=is_upper) for part in self.parts], values)
 
     def mean(self, values: Values) -> Array:
-        return sum(weight * part.mean(values) for weight, part in zip(jnp.exp(self._log_weights(values)), self.parts))
+        return sum(weight * part.mean(values) for weight, part in zip(self._weights(values), self.parts))
 
     def sample(self, key: Array, values: Values) -> Array:
         if not self.all_have("sample"):
             return super().sample(key, values)
         choice, draw = jax.random.split(key)
         draws = jnp.stack([part.sample(draw, values) for part in self.parts])
-        return draws[jax.random.categorical(choice, self._log_weights(values))]
+        return draws[jax.random.categorical(choice, jnp.log(self._weights(values)))]
 
     def start(self, y: Array, values: Values) -> dict[str, Array]:
         """Component j starts on the j-th of k slices of the residuals."""
@@ -192,9 +192,7 @@ class _Mixture(Wrapper):
 
 def _covers(domain: Support, y: Array) -> Array:
     """`Support.contains`, for NumPy or JAX, of a response already known to be of the right kind."""
-    return Support.contains(Support("", domain.low, domain.high, closed=domain.closed), y) | (
-        (y == 0) & (domain.kind == "mixed")
-    )
+    return (replace(domain, kind="continuous") if domain.kind == "discrete" else domain).contains(y)
 
 
 def _position(y: np.ndarray) -> np.ndarray:

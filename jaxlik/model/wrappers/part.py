@@ -31,15 +31,22 @@ def _gate(is_open: Array, x: Array) -> Array:
 
 
 _gate.defjvp(lambda inputs, tangents: (_gate(*inputs), jnp.where(inputs[0], tangents[1], 0.0)))
+_traced_gate = jax.jit(_gate)  # traced once, so that equal gates can be merged
 
 
 def gated(is_open: Array, x: Any) -> Any:
     is_traced_float = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
-    return _gate(is_open, x) if is_traced_float and is_open is not True else x
+    return _traced_gate(is_open, x) if is_traced_float and is_open is not True else x
 
 
 def complement(log_probability: Array) -> Array:
     return log_subtract(0.0, log_probability)
+
+
+def with_ends(log_tail: Array, is_below: Array, is_above: Array, *, is_upper: bool) -> Array:
+    """A tail that is exactly empty or whole at a point outside the support."""
+    lowest, highest = (0.0, -math.inf) if is_upper else (-math.inf, 0.0)
+    return jnp.where(is_below, lowest, jnp.where(is_above, highest, log_tail))
 
 
 @dataclass(frozen=True)
@@ -111,8 +118,7 @@ class Part:
         point, is_inside = jnp.asarray(x).astype(int) if domain.has_levels else x, ~(is_below | is_above)
         wanted, other = (density.logsf, density.logcdf) if is_upper else (density.logcdf, density.logsf)
         value = self._branch(wanted or other, point, values, is_inside)
-        lowest, highest = (0.0, -math.inf) if is_upper else (-math.inf, 0.0)
-        return jnp.where(is_below, lowest, jnp.where(is_above, highest, value if wanted else complement(value)))
+        return with_ends(value if wanted else complement(value), is_below, is_above, is_upper=is_upper)
 
     def tails(self, x: Array, values: Values, is_used: Array = True) -> tuple[Array, Array]:
         return self.log_tail(x, values, is_used, is_upper=False), self.log_tail(x, values, is_used, is_upper=True)

@@ -5,6 +5,7 @@ import numbers
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.model.density import Density
@@ -12,7 +13,7 @@ from jaxlik.model.links import Array
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed
 from jaxlik.model.wrappers.censoring import beneath_censoring
-from jaxlik.model.wrappers.part import REQUIRED, Part, Values
+from jaxlik.model.wrappers.part import REQUIRED, Part, Values, with_ends
 from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
 
 
@@ -76,13 +77,13 @@ class _Truncated(Wrapper):
         return (True if lower is None else y >= lower) & (True if upper is None else y <= upper)
 
     def logpdf(self, y: Array, values: Values) -> Array:
-        is_within = self.is_within(y, values)
-        log_mass = self.part.log_between(*self._ends(values), values)
+        is_within, (low, high) = self.is_within(y, values), self._ends(values)
+        log_mass = self.part.log_between(low, high, values)
         return jnp.where(is_within, self.part.logpdf(y, values, is_within) - log_mass, -jnp.inf)
 
     def log_tail(self, x: Array, values: Values, *, is_upper: bool) -> Array:
         low, high = self._ends(values)
-        x = x if low is None else jnp.where(x < low, low, x)
-        x = x if high is None else jnp.where(x > high, high, x)
-        ends = (x, high) if is_upper else (low, x)
-        return self.part.log_between(*ends, values) - self.part.log_between(low, high, values)
+        is_below, is_above = np.False_ if low is None else x <= low, np.False_ if high is None else x >= high
+        ends, is_inside = (x, high) if is_upper else (low, x), jnp.logical_not(is_below | is_above)
+        inside = self.part.log_between(*ends, values, is_inside) - self.part.log_between(low, high, values)
+        return with_ends(inside, is_below, is_above, is_upper=is_upper)
