@@ -1,5 +1,6 @@
 """Families for successes in trials. Inside the functions, `prob` holds the link-scale value."""
 
+import math
 from functools import cache, partial
 
 import jax
@@ -153,15 +154,15 @@ def _binomial_sample(link: str, key: Array, prob: Array, trials: Array) -> Array
 
 def binomial_start(y: np.ndarray, trials: np.ndarray, regress: Regress) -> Start:
     """Least squares on the empirical logits, with their attenuation undone as in `count_mean`."""
-    size = np.maximum(trials, 1)
-    share = np.clip(average(y) / average(np.broadcast_to(size, y.shape)), 1e-12, 1 - 1e-12)
-    z = np.log((y + 0.5) / (trials - y + 0.5))
-    slope = np.maximum(average((y * (y < trials) > 0) + 2.2 * share * (1 - share) * (y % size == 0) / size), 0.05)
-    centre = average(z)
-    odds = np.exp(np.clip((regress("prob", z) - centre) / slope, -10, 10)) * share / (1 - share)
+    size = average(np.broadcast_to(np.maximum(trials, 1), y.shape))
+    share = np.clip(average(y) / size, 0.1 / size / y.shape[1], 1 - 0.1 / size / y.shape[1])
+    centre, z = scipy.special.logit(share), np.log((y + 0.5) / (trials - y + 0.5))
+    # The slope is near 1 while both outcomes occur, and is p (1 − p) log 9 for a single trial.
+    mixed = average((y > 0) & (y < trials))
+    slope = np.maximum(mixed + (1 - mixed) * math.log(9) * share * (1 - share) / size, 0.05)
+    odds = np.exp(np.clip(regress("prob", centre + (z - average(z)) / slope), centre - 10, centre + 10))
     for _ in range(2):
-        fitted = average(trials * odds / (1 + odds)) / average(np.broadcast_to(size, y.shape))
-        odds *= share * (1 - fitted) / (fitted * (1 - share))
+        odds *= np.exp(centre - scipy.special.logit(average(trials * odds / (1 + odds)) / size))
     return {"prob": odds / (1 + odds)}
 
 

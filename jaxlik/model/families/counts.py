@@ -10,7 +10,7 @@ from jaxlik.engine.special.incomplete import beta_tails, gamma_tails
 from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.draws import log_gamma_ratio, poisson_count
-from jaxlik.model.families.starts import Regress, Start, average, average_product, count_mean
+from jaxlik.model.families.starts import Regress, Start, count_mean, count_size
 from jaxlik.model.model import Model
 
 
@@ -78,10 +78,7 @@ def _negative_binomial_sample(key: Array, mean: Array, size: Array) -> Array:
 
 def _negative_binomial_start(y: np.ndarray, regress: Regress) -> Start:
     mean = count_mean(y, regress)
-    # E[(y − μ)² − y] = μ² / size, with each row weighted roughly by its precision.
-    weight = 1 / (1 + mean) ** 2
-    dispersion = average_product(weight, (y - mean) ** 2 - y) / average_product(weight, mean * mean)
-    return {"mean": mean, "size": 1 / np.maximum(dispersion, 0.05 / (1 + average(mean)))[:, 0]}
+    return {"mean": mean, "size": count_size(y, mean)[:, 0]}
 
 
 _NEGATIVE_BINOMIAL = density(

@@ -154,6 +154,8 @@ def _inverse_gaussian_sample(key: Array, mean: Array, shape: Array) -> Array:
 
 def _inverse_gaussian_start(y: np.ndarray, regress: Regress) -> Start:
     mean = positive_mean("mean", y, regress)[0]
+    # Each row's information is proportional to 1 / mean.
+    mean *= average(y / mean**2) / average(1 / mean)
     return {"mean": mean, "shape": 1 / average((y / mean - 1) ** 2 / y)[:, 0]}
 
 

@@ -57,6 +57,13 @@ def count_mean(y: np.ndarray, regress: Regress) -> np.ndarray:
     return mean * (overall / average(mean))
 
 
+def count_size(y: np.ndarray, mean: np.ndarray, weight: np.ndarray | float = 1.0) -> np.ndarray:
+    """The negative binomial size, (members, 1), from E[(y − μ)² − y] = μ² / size."""
+    weight = weight / (1 + mean) ** 2
+    dispersion = average_product(weight, (y - mean) ** 2 - y) / average_product(weight, mean * mean)
+    return 1 / np.maximum(dispersion, 0.05 / (1 + average(mean)))
+
+
 def median(values: np.ndarray) -> np.ndarray:
     """Each member's median, (members, 1). A vectorised sort is several times quicker than `np.median`."""
     return np.sort(values, axis=1)[:, values.shape[1] // 2, None]

@@ -1,6 +1,7 @@
 """Symmetric families on the real line. Inside the functions, `scale` and `df` hold logarithms."""
 
 import math
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,15 @@ from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, Jet, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.draws import log_gamma_ratio, open_uniform
-from jaxlik.model.families.starts import Regress, Start, average, location_and_spread, median, resistant_location
+from jaxlik.model.families.starts import (
+    Regress,
+    Start,
+    average,
+    average_product,
+    location_and_spread,
+    median,
+    resistant_location,
+)
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import real
 
@@ -154,9 +163,36 @@ def _student_t_sample(key: Array, loc: Array, scale: Array, df: Array) -> Array:
 
 
 def _student_t_start(y: np.ndarray, regress: Regress) -> Start:
+    """Roughly fit a t with 4 degrees of freedom, and read df from how heavy the tails look under that fit."""
     loc = regress("loc", y)
-    spread = average(np.abs(y - loc))[:, 0]
-    return {"loc": loc, "scale": spread, "df": np.full_like(spread, math.sqrt(25))}
+    residual = y - loc
+    width = 7 * average(np.sqrt(np.abs(residual))) ** 4  # 4 scale²
+    for is_last in (False, False, True):
+        weight = width / (width + residual * residual)
+        mean, square = average(weight), average_product(weight, weight)
+        # Newton steps in log width, towards the mean weight of 4/5 that the maximum has, and in loc.
+        step = np.clip(np.log(4 * (1 - mean) / mean) * mean * (1 - mean) / (mean - square), -3, 3)
+        width = width * np.exp(step)
+        if not is_last:
+            loc = regress("loc", loc + weight * residual / np.maximum(2 * square - mean, mean / 2))
+            residual = y - loc
+    heaviness = -average(np.log(weight)) - step * (1.2 - mean) / 2
+    known, inverse_dfs, log_widths = _t_table()
+    scale = np.sqrt(width / np.exp(np.interp(heaviness, known, log_widths)))
+    return {"loc": loc, "scale": scale[:, 0], "df": 1 / np.interp(heaviness, known, inverse_dfs)[:, 0]}
+
+
+@cache
+def _t_table() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What `_student_t_start` would find for standard t variables: the heaviness, at each 1 / df, and the log width."""
+    inverse_dfs, log_square = np.geomspace(0.02, 2, 24)[:, None], np.linspace(-30, 50, 101)
+    mass = np.exp(log_square / 2 - (1 + 1 / inverse_dfs) / 2 * np.log1p(inverse_dfs * np.exp(log_square)))
+    mass /= mass.sum(axis=1, keepdims=True)
+    log_widths = np.full_like(inverse_dfs, 2.0)
+    for _ in range(20):
+        weight = 1 / (1 + np.exp(log_square - log_widths))
+        log_widths += 8 * (0.8 - (mass * weight).sum(axis=1, keepdims=True))
+    return -(mass * np.log(weight)).sum(axis=1), inverse_dfs[:, 0], log_widths[:, 0]
 
 
 _STUDENT_T = density(
