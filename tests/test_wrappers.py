@@ -146,6 +146,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")  # SciPy's Weibull density at 0
 @pytest.mark.parametrize("case", CASES)
 def test_wrapped_distribution_is_complete_and_consistent(case):
     model, natural, truth = CASES[case]
@@ -163,7 +164,8 @@ def test_wrapped_distribution_is_complete_and_consistent(case):
     close(average, truth.mean, rtol=1e-6)
     assert (truth.cdf(quantiles) >= p - 1e-12).all() and (truth.cdf(quantiles - 1e-7) < p).all()
     assert np.abs((draws[:, None] <= y).mean(axis=0) - truth.cdf(y)).max() < 0.07
-    assert density.normalised and density.domain.contains(draws).all()
+    assert density.normalised == ("geometric" not in model.name)
+    assert density.domain.contains(draws).all()
 
 
 def test_truncation_far_in_a_tail_keeps_its_quantiles_and_mean():
@@ -175,7 +177,7 @@ def test_truncation_far_in_a_tail_keeps_its_quantiles_and_mean():
 def test_numerical_quantile_and_mean_have_derivatives():
     density = jl.truncated(families.exponential("y"), 1).density
     both = lambda log_mean: jnp.stack([density.quantile(0.9, log_mean, 1.0), density.mean(log_mean, 1.0)])
-    close(jax.jit(jax.jacrev(both))(np.log(3)), [3 * np.log(10), 3], rtol=1e-8)
+    close(jax.jit(jax.vmap(jax.jacrev(both)))(np.log([3, 5])), np.outer([3, 5], [np.log(10), 1]), rtol=1e-8)
 
 
 def pareto_logsf(y, index):
@@ -332,6 +334,7 @@ BARE = jl.Model(pareto, index=jl.positive())
         (lambda: jl.truncated(NORMAL), "needs lower="),
         (lambda: jl.truncated(NORMAL, 2, 1), "lower < upper"),
         (lambda: jl.truncated(NORMAL, np.nan), "takes a number"),
+        (lambda: jl.truncated(families.ordinal("y"), 1), "is a category"),
         (lambda: jl.mixture(NORMAL), "k=2"),
         (lambda: jl.mixture([NORMAL]), "at least two"),
         (lambda: jl.mixture([NORMAL, POISSON]), "poisson is discrete"),

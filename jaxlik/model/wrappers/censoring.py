@@ -43,6 +43,8 @@ def censored(model: Model, left: str | None = None, right: str | None = None, *,
 
     part, inner = Part.of(model, "censored"), model.density
     part.need_tails("censored")
+    if "upper" in columns:
+        part.need_numbers("censored with upper=")
     names = tuple(fresh(_ARGUMENTS[role], model.arguments) for role in columns)
     # An interval may begin at the edge of the support, as (0, 5] does for a lifetime.
     has_edge = math.isfinite(part.domain.low) or math.isfinite(part.domain.high)
@@ -139,14 +141,15 @@ class _Censored(Wrapper):
 
         flags = {role: name for role, name in names.items() if role != "upper"}
         tests = {
-            f"the {role}-censoring flag is 0 or 1": test(partial(_is_flag, name), name) for role, name in flags.items()
+            f"a {role}-censoring flag must be 0 or 1": test(partial(_is_flag, name), name)
+            for role, name in flags.items()
         }
         if "upper" in names:
-            tests["the interval's upper end is not below the response"] = test(self._is_ordered, names["upper"])
+            tests["an interval's upper end must not be below the response"] = test(self._is_ordered, names["upper"])
         if len(names) > 1:
-            tests["a row is censored in one way at most"] = test(self._is_consistent)
+            tests["a row may be censored in one way only"] = test(self._is_consistent)
         if self.domain != self.part.domain:
-            tests[f"the response is {self.domain.description}, unless censored away from the edge"] = test(
+            tests[f"the response must be {self.domain.description}, unless censored away from the edge"] = test(
                 self._is_inside
             )
         return tests

@@ -11,18 +11,20 @@ from jax import lax
 
 from jaxlik.model.density import Support
 from jaxlik.model.links import Array
+from jaxlik.model.wrappers.part import Values
 
 _NODES, _WEIGHTS = (tuple(one.tolist()) for one in np.polynomial.legendre.leggauss(64))
 _TERMS = 1024  # a sum over counts is exact if it has no more terms than this on each side of the median
 
 
 class Distribution(NamedTuple):
-    """Functions of one point, with the parameters already bound. The tails accept any point."""
+    """Functions of a point and `values`, which holds the other arguments. The tails accept any point."""
 
     domain: Support
-    logpdf: Callable[[Array], Array]
-    logcdf: Callable[[Array], Array]
-    logsf: Callable[[Array], Array]
+    logpdf: Callable[[Array, Values], Array]
+    logcdf: Callable[[Array, Values], Array]
+    logsf: Callable[[Array, Values], Array]
+    values: Values
 
 
 def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Array:
@@ -30,6 +32,8 @@ def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Arr
 
     Floats are ordered like their bit patterns, so bisecting those needs no bracket and ends on the exact answer.
     """
+    _, _, logcdf, logsf, values = distribution
+    values = {name: lax.stop_gradient(one) if isinstance(one, jax.Array) else one for name, one in values.items()}
     log_tail = lax.stop_gradient(log_tail)
     kind = jnp.finfo(log_tail.dtype)
     integer = np.dtype(f"int{kind.bits}")
@@ -43,7 +47,7 @@ def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Arr
         low, high, is_defined = state
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         x = point(middle)
-        gap = jnp.where(is_upper, log_tail - distribution.logsf(x), distribution.logcdf(x) - log_tail)
+        gap = jnp.where(is_upper, log_tail - logsf(x, values), logcdf(x, values) - log_tail)
         # A tail that overflows to NaN does so far out, on the side where x lies.
         is_reached = jnp.where(jnp.isnan(gap), x > 1, gap >= 0)
         return jnp.where(is_reached, low, middle), jnp.where(is_reached, middle, high), is_defined | jnp.isfinite(gap)
@@ -54,30 +58,32 @@ def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Arr
 
 def quantile(distribution: Distribution, p: Array) -> Array:
     """The least x with P(Y ≤ x) ≥ p, for 0 < p < 1."""
+    domain, logpdf, logcdf, logsf, values = distribution
     is_upper = p > 0.5
     x = _invert(distribution, jnp.log(jnp.where(is_upper, 1.0 - p, p)), is_upper)
-    if distribution.domain.kind == "discrete":
+    if domain.kind == "discrete":
         return x
     # The implicit function theorem, as a term whose value is 0: dx = −dF / f.
-    tail = jnp.where(is_upper, distribution.logsf(x), distribution.logcdf(x))
-    rate = lax.stop_gradient(jnp.where(is_upper, 1.0, -1.0) * jnp.exp(tail - distribution.logpdf(x)))
-    is_smooth = jnp.isfinite(rate) & jnp.isfinite(tail) & ((x != 0) | (distribution.domain.kind != "mixed"))
+    tail = jnp.where(is_upper, logsf(x, values), logcdf(x, values))
+    rate = lax.stop_gradient(jnp.where(is_upper, 1.0, -1.0) * jnp.exp(tail - logpdf(x, values)))
+    is_smooth = jnp.isfinite(rate) & jnp.isfinite(tail) & ((x != 0) | (domain.kind != "mixed"))
     return x + jnp.where(is_smooth, rate, 0.0) * jnp.where(is_smooth, tail - lax.stop_gradient(tail), 0.0)
 
 
 def mean(distribution: Distribution) -> Array:
     """E[Y], as the median plus the mean excess above it, less the mean shortfall below it."""
-    is_discrete = distribution.domain.kind == "discrete"
+    domain, logpdf, logcdf, logsf, values = distribution
+    is_discrete = domain.kind == "discrete"
     depth = -40.0 if is_discrete else -200.0
     targets = jnp.array([depth, math.log(0.1), math.log(0.5), math.log(0.1), depth])
     lowest, low, median, high, highest = jax.vmap(lambda *target: _invert(distribution, *target))(
         targets, jnp.arange(5) > 2
     )
     if is_discrete:
-        above = _sum(lambda k: k * jnp.exp(distribution.logpdf(median + k)), highest - median)
-        return median + above - _sum(lambda k: k * jnp.exp(distribution.logpdf(median - k)), median - lowest)
-    above = _integral(lambda t: distribution.logsf(median + t), high - median, highest - median, depth)
-    return median + above - _integral(lambda t: distribution.logcdf(median - t), median - low, median - lowest, depth)
+        above = _sum(lambda k: k * jnp.exp(logpdf(median + k, values)), highest - median)
+        return median + above - _sum(lambda k: k * jnp.exp(logpdf(median - k, values)), median - lowest)
+    above = _integral(lambda t: logsf(median + t, values), high - median, highest - median, depth)
+    return median + above - _integral(lambda t: logcdf(median - t, values), median - low, median - lowest, depth)
 
 
 def _total(term: Callable[..., Array], *nodes: Array) -> Array:

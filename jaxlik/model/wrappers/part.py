@@ -88,6 +88,10 @@ class Part:
                 "Build the model on jl.Density(logpdf, logcdf=..., logsf=...)."
             )
 
+    def need_numbers(self, wrapper: str) -> None:
+        if self.domain.has_levels:
+            raise InputError(f"{wrapper} needs a numerical response, but that of {self.name} is a category.")
+
     def arguments(self, function: Function | None) -> Arguments:
         """What one of the density's functions takes after its first argument, under the wrapper's names."""
         names = dict(self.names)

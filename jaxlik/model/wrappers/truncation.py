@@ -44,6 +44,7 @@ def _bound(role: str, bound: object) -> Fixed | str:
 def _truncate(model: Model, bounds: dict[str, Fixed | str]) -> Model:
     part, inner = Part.of(model, "truncated"), model.density
     part.need_tails("truncated")
+    part.need_numbers("truncated")
     names = tuple(fresh(role, model.arguments) for role in bounds)
     wrapper = _Truncated(f"truncated_{model.name}", (part,), names, part.domain, tuple(bounds))
     within = Named(wrapper.is_within, part.response, dict.fromkeys(names, REQUIRED))
@@ -51,7 +52,7 @@ def _truncate(model: Model, bounds: dict[str, Fixed | str]) -> Model:
         **wrapper.functions(has_mean=True),
         support=inner.support,
         start=inner.start,
-        requires={**inner.requires, f"the response lies within the truncation bounds ({', '.join(names)})": within},
+        requires={**inner.requires, f"a truncated response must lie within its bounds ({', '.join(names)})": within},
         starts=inner.starts,
         censoring=inner.censoring,
         normalised=inner.normalised,

@@ -89,8 +89,7 @@ class Wrapper:
         return _at_most_zero(self.log_tail(x, values, is_upper=True))
 
     def _at(self, values: Values) -> numeric.Distribution:
-        functions = (self.logpdf, self.logcdf, self.logsf)
-        return numeric.Distribution(self.domain, *(lambda x, one=one: one(x, values) for one in functions))
+        return numeric.Distribution(self.domain, self.logpdf, self.logcdf, self.logsf, values)
 
     def quantile(self, p: Array, values: Values) -> Array:
         return numeric.quantile(self._at(values), p)
