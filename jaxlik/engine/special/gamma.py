@@ -124,14 +124,27 @@ def log_rising_ratio(count: Array, log_x: Array) -> Array:
 @from_jet
 def _log_rising_ratio(count: Array, log_x: Array) -> Jet:
     x = jnp.exp(log_x)
-    total = x + count
-    share, rest = count / total, x / total
+    # Both ends move by the same shift, so one log serves both series. Γ(x) = Γ(x + 1) / x first takes out the pole.
+    is_small, is_empty = x < SHIFT, count == 0
+    count = jnp.where(is_empty, 1.0, count)
+    low, high = shift(jnp.where(is_small, x + 1, x), is_small), shift(x + count, is_small)
+    span = jnp.where(is_small, count - 1, count)
+    share, rest = span * high.inverse, low.argument * high.inverse
     log_rest, excess = log_and_excess(rest, -share)
-    at_x, at_total = _stirling_error_terms(x, log_x), _stirling_error_terms(total, log_x - log_rest)
-    value = log_rest / 2 - total * excess + (at_total[0] - at_x[0])
-    first = (0.5 - count) * share - x * excess + (rest * at_total[1] - at_x[1])
-    second = share * rest * (at_total[1] - 0.5) - x * excess + (rest * rest * at_total[2] - at_x[2])
-    return value, (first,), ((second,),)
+    at_low, at_high = stirling_series(low.inverse), stirling_series(high.inverse)
+    value = log_rest / 2 - high.argument * excess + (at_high[0] - at_low[0])
+    common = rest * at_high[1] - at_low[1] - low.argument * excess
+    first = common + (0.5 - span) * share
+    second = common - share * rest / 2 + (rest * rest * at_high[2] - at_low[2])
+
+    # That was the function of the shifted x. These terms move it back.
+    part, small = x * low.inverse, jnp.where(is_small, x, 0.0)
+    harmonic, slope = small * (low.harmonic - high.harmonic), part * (common + share / 2 + span * rest)
+    value += jnp.where(is_small, span * (jnp.log(low.argument) - log_x) - jnp.log(high.product / low.product), 0.0)
+    first = jnp.where(is_small, slope - span + harmonic, first)
+    moved = (1 - part) * slope + part * part * second + harmonic + small * small * (high.squares - low.squares)
+    second = jnp.where(is_small, moved, second)
+    return jnp.where(is_empty, 0.0, value), (jnp.where(is_empty, 0.0, first),), ((jnp.where(is_empty, 0.0, second),),)
 
 
 def betaln(a: Array, b: Array) -> Array:

@@ -1,6 +1,8 @@
 """Families for a response with levels. The functions receive its code: 0 for the first level, then 1, 2, ..."""
 
+from collections.abc import Iterable
 from functools import cache
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +28,14 @@ def _gaps(levels: int) -> int:
     return levels - 1
 
 
+def _pick(values: Iterable[Array], position: Array) -> Array:
+    """values[position], or 0 if there is none."""
+    found: Array = 0.0
+    for index, value in enumerate(values):
+        found = jnp.where(position == index, value, found)
+    return found
+
+
 def _shares(y: np.ndarray) -> np.ndarray:
     """Each level's share of the rows, (members, levels). None is 0."""
     counts = np.stack([(y == level).sum(axis=1) for level in range(int(y.max()) + 1)], axis=-1).clip(min=0.5)
@@ -45,12 +55,16 @@ def _with_baseline(log_odds: Array) -> Array:
 
 
 def _categorical(y: Array, log_odds: Array) -> Array:
-    scores = _with_baseline(log_odds)
-    levels = jnp.arange(len(scores))
+    # The loops are unrolled because XLA is several times slower on a short trailing axis.
+    scores = [0.0, *log_odds]
+    top, best = 0, scores[0]
+    for level, score in enumerate(scores[1:], 1):
+        top, best = jnp.where(score > best, level, top), jnp.where(score > best, score, best)
     # Leaving the likeliest level out of the sum keeps a probability near 1 exact, which detects separation.
-    is_top = levels == jnp.argmax(scores)
-    scores = scores - jnp.where(is_top, scores, 0.0).sum()
-    return jnp.where(levels == y, scores, 0.0).sum() - jnp.log1p(jnp.where(is_top, 0.0, jnp.exp(scores)).sum())
+    others = sum(
+        jnp.exp(jnp.where(level < top, scores[level], scores[level + 1]) - best) for level in range(len(log_odds))
+    )
+    return _pick(scores, y) - best - jnp.log1p(others)
 
 
 def _categorical_mean(log_odds: Array) -> Array:
@@ -93,25 +107,20 @@ def ordinal(formula: str, *, link: str = "logit", **options: Option) -> Model:
 # Below, `cuts` holds the first cut and then the logs of the gaps.
 
 
-def _pick(values: Array, position: Array) -> Array:
-    """values[position], or 0 if there is none."""
-    return jnp.where(jnp.arange(len(values)) == position, values, 0.0).sum()
-
-
-def _cut(cuts: Array, position: Array) -> Array:
-    return cuts[0] + jnp.where(jnp.arange(1, len(cuts)) <= position, jnp.exp(cuts[1:]), 0.0).sum()
+def _points(cuts: Array) -> list[Array]:
+    return list(accumulate([cuts[0], *jnp.exp(cuts[1:])]))
 
 
 def _ordinal(link: str, y: Array, loc: Array, cuts: Array) -> Array:
     is_first, is_last = y == 0, y == len(cuts)
-    low, high, log_gap = _cut(cuts, y - 1) - loc, _cut(cuts, y) - loc, _pick(cuts[1:], y - 1)
+    points = _points(cuts)
+    low, high = _pick(points, y - 1) - loc, _pick(points, y) - loc
+    within = _pick(log_inverse_cloglog(cuts[1:]), y - 1)  # log(1 − exp(low − high)), or 0 for the outer levels
     # For two links, the difference between two distribution functions is a product.
     if link == "logit":
-        within = jnp.where(is_first | is_last, 0.0, log_inverse_cloglog(log_gap))
         return jnp.where(is_last, 0.0, log_sigmoid(high)) + jnp.where(is_first, 0.0, log_sigmoid(-low)) + within
     if link == "cloglog":
-        log_hazard = jnp.where(is_first, high, high + log_inverse_cloglog(log_gap))
-        return jnp.where(is_last, 0.0, log_inverse_cloglog(log_hazard)) - jnp.exp(jnp.where(is_first, -jnp.inf, low))
+        return jnp.where(is_last, 0.0, log_inverse_cloglog(high + within)) - jnp.exp(jnp.where(is_first, -jnp.inf, low))
     return log_between(
         (jnp.where(is_first, -jnp.inf, log_ndtr(low)), jnp.where(is_first, 0.0, log_ndtr(-low))),
         (jnp.where(is_last, 0.0, log_ndtr(high)), jnp.where(is_last, -jnp.inf, log_ndtr(-high))),
@@ -119,7 +128,7 @@ def _ordinal(link: str, y: Array, loc: Array, cuts: Array) -> Array:
 
 
 def _ordinal_tails(link: str, y: Array, loc: Array, cuts: Array) -> Tails:
-    lower, upper = log_chances(link, _cut(cuts, y) - loc)
+    lower, upper = log_chances(link, _pick(_points(cuts), y) - loc)
     return jnp.where(y >= len(cuts), 0.0, lower), jnp.where(y >= len(cuts), -jnp.inf, upper)
 
 
@@ -128,8 +137,7 @@ def _ordinal_mean(link: str, loc: Array, cuts: Array) -> Array:
 
 
 def _ordinal_quantile(link: str, p: Array, loc: Array, cuts: Array) -> Array:
-    points = jax.vmap(lambda level: _cut(cuts, level))(jnp.arange(len(cuts)))
-    return as_float((log_chances(link, points - loc)[0] < jnp.log(p)).sum())
+    return as_float((log_chances(link, jnp.stack(_points(cuts)) - loc)[0] < jnp.log(p)).sum())
 
 
 def _ordinal_sample(link: str, key: Array, loc: Array, cuts: Array) -> Array:

@@ -6,8 +6,9 @@ import numpy as np
 import scipy.special
 from jax import lax
 
-from jaxlik.engine.special import log_add, log_rising_ratio
-from jaxlik.engine.special.incomplete import beta_tails, log_beta_density
+from jaxlik.engine.special import expm1mx, log_add, log_rising_ratio, stirling_error
+from jaxlik.engine.special.elementary import HALF_LOG_2PI
+from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, as_float, forward_jet, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.binary import TRIALS_RULES, binomial_start, log_chances, log_choose, trials_argument
@@ -34,7 +35,12 @@ def beta(formula: str, **options: Option) -> Model:
 
 def _beta(y: Array, mean: Array, precision: Array) -> Array:
     log_y, log_rest = jnp.log(y), jnp.log1p(-y)
-    return log_beta_density(log_y, log_rest, *_log_shapes(mean, precision)) - (log_y + log_rest)
+    log_p, log_q = log_chances("logit", mean)
+    log_a, log_b = precision + log_p, precision + log_q
+    # Stirling's formula takes the terms of order `precision` out of log B(a, b), and they join the deviance.
+    deviance = jnp.exp(log_a) * expm1mx(log_y - log_p) + jnp.exp(log_b) * expm1mx(log_rest - log_q)
+    errors = stirling_error(precision) - stirling_error(log_a) - stirling_error(log_b)
+    return (log_a + log_q) / 2 - HALF_LOG_2PI + errors - deviance - (log_y + log_rest)
 
 
 def _beta_tails(y: Array, mean: Array, precision: Array) -> Tails:
