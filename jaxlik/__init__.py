@@ -1,22 +1,51 @@
 """Maximum likelihood on JAX: one fit or a million, with errors that stay true when the model is wrong."""
 
+import sys
+
+from jaxlik.data.files import read_table
+from jaxlik.engine import special
 from jaxlik.errors import DataWarning, FitWarning, InputError
+from jaxlik.fitting.api import fit, fit_many
+from jaxlik.fitting.fits import Fit, Fits
+from jaxlik.model import families
 from jaxlik.model.density import Density
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
+from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
+from jaxlik.selection.ranking import Selection
+from jaxlik.selection.select import select
+from jaxlik.selection.subsets import subsets
+
+# These are public under their short names, as in `from jaxlik.special import betaln`.
+sys.modules.update({"jaxlik.families": families, "jaxlik.special": special})
 
 __all__ = [
     "DataWarning",
     "Density",
+    "Fit",
     "FitWarning",
+    "Fits",
     "InputError",
     "Model",
+    "Selection",
+    "censored",
     "covariance",
+    "families",
+    "fit",
+    "fit_many",
     "fixed",
+    "hurdle",
     "interval",
+    "mixture",
     "ordered",
     "positive",
+    "read_table",
     "real",
+    "select",
     "simplex",
+    "special",
+    "subsets",
+    "truncated",
     "unit",
+    "zero_inflated",
 ]

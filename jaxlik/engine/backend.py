@@ -1,0 +1,126 @@
+"""Where the work runs.
+
+Passes over the data are always compiled. The small algebra between passes is written once for NumPy and JAX: on a CPU
+it runs in NumPy, which needs no compilation, and on an accelerator it is compiled and its arrays stay there.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlik.engine.linalg import Array
+from jaxlik.errors import InputError
+
+Tree = TypeVar("Tree")
+DeviceChoice = str | jax.Device | Sequence[jax.Device] | None  # type: ignore[valid-type]
+_ALIGNMENT = 64
+
+
+def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An array that XLA's CPU runtime can read without copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.__array_interface__["data"][0] % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def padded(index: np.ndarray, length: int) -> np.ndarray:
+    """`index`, with its last entry repeated up to `length`."""
+    return index if len(index) == length else np.concatenate([index, np.full(length - len(index), index[-1])])
+
+
+def take(tree: Tree, index: np.ndarray) -> Tree:
+    """Gather members from each array of a tree. A leading axis of 1 is shared, and stays."""
+    return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else take_rows(leaf, index), tree)
+
+
+def take_rows(array: Array, index: np.ndarray) -> Array:
+    if not isinstance(array, np.ndarray):
+        return _device_take(array, index)
+    if array.ndim > 1 and array.strides[0] == array.itemsize:
+        return np.take(array.T, index, axis=-1).T
+    return np.take(array, index, axis=0)
+
+
+_device_take = jax.jit(partial(jnp.take, axis=0, mode="clip"))
+
+
+@cache
+def _compiled(function: Callable[..., Any], static: int) -> Callable[..., Any]:
+    return jax.jit(function, static_argnums=tuple(range(static)))
+
+
+@dataclass(frozen=True)
+class Backend:
+    devices: tuple[Any, ...]
+    is_resident: bool  # whether the solver's arrays live on the devices
+
+    @classmethod
+    def of(cls, device: DeviceChoice = None) -> "Backend":
+        """All of this process's devices of JAX's default kind, or those chosen: "cpu", "gpu", "gpu:1" or objects."""
+        if device is None:
+            device = jax.config.jax_default_device or jax.default_backend()
+        if isinstance(device, str):
+            platform, _, number = device.lower().partition(":")
+            try:
+                found = jax.local_devices(backend=platform)
+                device = [found[int(number)]] if number else found
+            except (RuntimeError, IndexError, ValueError):
+                known = ", ".join(f"{one.platform}:{i}" for i, one in enumerate(jax.local_devices()))
+                raise InputError(f"JAX has no device {device!r}. It has {known}.") from None
+        devices = tuple(device) if isinstance(device, Sequence) else (device,)
+        if not devices or not all(isinstance(one, jax.Device) for one in devices):
+            raise InputError(f"device must be 'cpu', 'gpu', 'gpu:0' or JAX devices, not {device!r}.")
+        return cls(devices, is_resident=devices[0].platform != "cpu" or len(devices) > 1)
+
+    @cached_property
+    def tile_elements(self) -> int:
+        """Members × rows in one tile: what a CPU's cache holds, or a small share of an accelerator's free memory."""
+        if self.devices[0].platform == "cpu":
+            return 2**16 * len(self.devices)
+        memory = self.devices[0].memory_stats() or {}
+        free = memory.get("bytes_limit", 2**32) - memory.get("bytes_in_use", 0)
+        return min(2**24, power_of_two(free // 2048)) * len(self.devices)
+
+    @property
+    def chunk_elements(self) -> int:
+        """How many numbers the members that are solved together may hold."""
+        return 2**23 if self.devices[0].platform == "cpu" else 8 * self.tile_elements
+
+    def sharding(self, axis: int | None = None) -> Any:
+        """Split on `axis` across the devices, or whole on each."""
+        if len(self.devices) == 1:
+            return jax.sharding.SingleDeviceSharding(self.devices[0])
+        spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices")
+        return NamedSharding(Mesh(np.array(self.devices), ("devices",)), spec)
+
+    def put(self, tree: Tree) -> Tree:
+        """Move arrays to where the solver works."""
+        return jax.device_put(tree, self.sharding()) if self.is_resident else tree
+
+    def length(self, members: int) -> int:
+        """How many members to work on, padding included, so that few shapes are compiled."""
+        return max(64, 4 ** math.ceil(math.log(members, 4) - 1e-9)) if self.is_resident and members > 1 else members
+
+    def run(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
+        """Call a function that is written for NumPy and JAX alike. Its first `static` arguments are not arrays."""
+        return (_compiled(function, static) if self.is_resident else function)(*arguments)
+
+    def run_from_host(self, function: Callable[..., Tree], members: int, *arguments: Any) -> Tree:
+        """`run`, from NumPy arrays with a leading axis of members or 1, and back to NumPy."""
+        if not self.is_resident:
+            return function(*arguments)
+        index = padded(np.arange(members), self.length(members))
+        results = self.run(function, *self.put(take(arguments, index)))
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[:members], results)

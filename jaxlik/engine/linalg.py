@@ -1,0 +1,153 @@
+"""Linear algebra on a stack of small matrices (m, P, P), for NumPy and JAX arrays alike.
+
+A member that fails gets NaN and leaves the others alone.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = Any
+Carry = TypeVar("Carry")
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
+    return jnp if any(isinstance(one, jax.Array) for one in arrays) else np
+
+
+def loop(unfinished: Callable[[Carry], Array], step: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """A while loop that can be traced."""
+    if namespace(*jax.tree.leaves(carry)) is jnp:
+        return jax.lax.while_loop(unfinished, step, carry)
+    while unfinished(carry):
+        carry = step(carry)
+    return carry
+
+
+def choose(condition: Array, yes: Carry, no: Carry) -> Carry:
+    """For each member, its part of one tree of arrays or of the other."""
+    xp = namespace(condition)
+    if xp is np and (condition.all() or not condition.any()):
+        return yes if condition.all() else no
+    return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)
+
+
+def diagonal(matrix: Array) -> Array:
+    return matrix.diagonal(axis1=1, axis2=2)
+
+
+def transpose(matrix: Array) -> Array:
+    return matrix.swapaxes(-1, -2)
+
+
+def outer(left: Array, right: Array) -> Array:
+    return left[:, :, None] * right[:, None, :]
+
+
+def product(left: Array | None, right: Array | None) -> Array:
+    """left @ right, where None is the identity."""
+    if left is None or right is None:
+        return right if left is None else left
+    if left.shape[2] <= 3 and max(len(left), len(right)) >= 32:
+        return sum(left[:, :, i, None] * right[:, None, i] for i in range(left.shape[2]))
+    if namespace(left, right) is np:
+        # NumPy hands a stack to BLAS only if each matrix is contiguous.
+        left, right = (x if x.itemsize in x.strides[1:] else np.ascontiguousarray(x) for x in (left, right))
+    return left @ right
+
+
+def apply(matrix: Array | None, vector: Array) -> Array:
+    """matrix @ vector for each member, where None is the identity."""
+    if matrix is None:
+        return vector
+    return vector @ matrix[0].T if len(matrix) == 1 else product(matrix, vector[:, :, None])[:, :, 0]
+
+
+def congruence(outside: Array | None, inside: Array) -> Array:
+    """outside @ inside @ outsideᵀ, where None is the identity."""
+    return inside if outside is None else product(product(outside, inside), transpose(outside))
+
+
+def _is_unrolled(matrix: Array, most: int) -> bool:
+    """Whether elimination across the members beats a library call for each."""
+    members, size = matrix.shape[:2]
+    return members >= 32 and size <= most if namespace(matrix) is np else size <= 5
+
+
+def _stack(parts: list[Array]) -> Array:
+    """Stack on a new last axis, with members varying fastest in memory."""
+    return namespace(*parts).stack([part.T for part in parts]).T
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower factor. Its diagonal has a NaN or a 0 unless the matrix is positive definite."""
+    xp = namespace(matrix)
+    if not _is_unrolled(matrix, 5):
+        try:
+            return xp.linalg.cholesky(matrix)
+        except np.linalg.LinAlgError:
+            if len(matrix) == 1:
+                return np.full_like(matrix, np.nan)
+    columns, order = [], np.arange(matrix.shape[1])
+    for j in order:
+        columns.append(xp.where(order >= j, matrix[:, :, j] / xp.sqrt(matrix[:, j, j, None]), 0.0))
+        if j < order[-1]:
+            matrix = matrix - outer(columns[-1], columns[-1])
+    return _stack(columns)
+
+
+def solve_lower(lower: Array, vector: Array, *, transposed: bool = False) -> Array:
+    """Solve L x = vector, or Lᵀ x = vector, for vectors (m, P)."""
+    if not _is_unrolled(lower, 48):
+        if namespace(lower, vector) is jnp:
+            return jax.scipy.linalg.solve_triangular(lower, vector[..., None], lower=True, trans=int(transposed))[
+                ..., 0
+            ]
+        return np.linalg.solve(_invertible(transpose(lower) if transposed else lower), vector[..., None])[..., 0]
+    solved = []
+    for j in range(lower.shape[1])[:: -1 if transposed else 1]:
+        solved.append(vector[:, -1 if transposed else 0] / lower[:, j, j])
+        if transposed:
+            vector = vector[:, :-1] - lower[:, j, :j] * solved[-1][:, None]
+        else:
+            vector = vector[:, 1:] - lower[:, j + 1 :, j] * solved[-1][:, None]
+    return _stack(solved[::-1] if transposed else solved)
+
+
+def invert_lower(lower: Array) -> Array:
+    """L⁻¹"""
+    xp, identity = namespace(lower), np.eye(lower.shape[1])
+    if not _is_unrolled(lower, 20):
+        if xp is jnp:
+            return jax.scipy.linalg.solve_triangular(lower, jnp.broadcast_to(identity, lower.shape), lower=True)
+        # Elimination on an upper triangle never pivots, so zeros stay exact.
+        return transpose(np.linalg.inv(_invertible(transpose(lower))))
+    lower = np.asfortranarray(lower) if xp is np else lower
+    rows, rest = [], xp.zeros_like(lower) + identity
+    for j in range(len(identity)):
+        rows.append(rest[:, 0] / lower[:, j, j, None])
+        rest = rest[:, 1:] - outer(lower[:, j + 1 :, j], rows[-1])
+    return transpose(_stack(rows))
+
+
+def _invertible(triangle: np.ndarray) -> np.ndarray:
+    is_sound = (np.abs(diagonal(triangle)) > 0).all(axis=1)
+    return triangle if is_sound.all() else np.where(is_sound[:, None, None], triangle, np.nan)
+
+
+def equilibrate(matrix: Array, floor: Array = 0.0) -> tuple[Array, Array]:
+    """The matrix scaled to a diagonal of ±1, and the scale D = max(√|diagonal|, floor)."""
+    xp = namespace(matrix)
+    scale = xp.maximum(xp.sqrt(xp.abs(diagonal(matrix))), floor)
+    scale = xp.where(scale > 0, scale, 1.0)
+    return matrix / scale[:, :, None] / scale[:, None, :], scale
+
+
+def inverse_root(information: Array) -> Array:
+    """R with R Rᵀ = information⁻¹."""
+    scaled, scale = equilibrate(information)
+    return transpose(invert_lower(cholesky(scaled))) / scale[:, :, None]

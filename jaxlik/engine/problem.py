@@ -1,0 +1,230 @@
+"""A batch of likelihoods to maximise, and passes over their rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlik.engine import linalg
+from jaxlik.engine.backend import Backend, padded, take
+from jaxlik.engine.derivatives import Terms, over_axis
+from jaxlik.engine.likelihood import Likelihood, Sums, Tile
+from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.rows import Rows, gather
+from jaxlik.engine.sums import Order, tile_sums, unpack
+
+# A function `(terms, *arrays)` that runs under jit. Compiled code is cached on its hash.
+Kernel = Callable[..., Any]
+
+
+class Members(NamedTuple):
+    """What sets members apart, besides their data. Leading axes are m or 1.
+
+    The solver moves φ, and the likelihood reads θ = origin + basis φ. None stands for zero or the identity.
+    """
+
+    free: Array  # (m, P) the coordinates of φ that may move
+    constants: tuple[Array, ...] = ()
+    basis: Array | None = None  # (m, P, P)
+    origin: Array | None = None  # (m, P)
+    penalty: tuple[Array, ...] = ()  # the penalty's arguments after φ
+
+    def theta(self, phi: Array) -> Array:
+        theta = linalg.apply(self.basis, phi)
+        return theta if self.origin is None else theta + self.origin
+
+    def project(self, sums: Sums) -> Sums:
+        """Sums in θ as sums in φ. A coordinate that is not free has unit curvature, and no gradient or score."""
+        if sums.gradient is None:
+            return sums
+        xp, gradient, information, meat = namespace(sums.value), sums.gradient, sums.information, sums.meat
+        if self.basis is not None:
+            back = linalg.transpose(self.basis)
+            gradient, information = linalg.apply(back, gradient), linalg.congruence(back, information)
+            meat = None if meat is None else linalg.congruence(back, meat)
+        return self.hold(Sums(sums.value, gradient, information, meat, sums.peak), xp)
+
+    def hold(self, sums: Sums, xp: Any) -> Sums:
+        if xp is np and self.free.all():
+            return sums
+        both = linalg.outer(self.free, self.free)
+        return sums._replace(
+            gradient=xp.where(self.free, sums.gradient, 0.0),
+            information=xp.where(both, sums.information, np.eye(both.shape[1])),
+            meat=None if sums.meat is None else xp.where(both, sums.meat, 0.0),
+        )
+
+
+class _Pass(NamedTuple):
+    """`tile_sums` as a kernel that hashes by value."""
+
+    order: Order
+
+    def __call__(self, terms: Terms) -> Array:
+        return tile_sums(self.order, terms)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(kernel: Kernel, likelihood: Likelihood, sharding: Any, members: tuple, tile: Tile) -> Any:
+    if sharding is not None:
+        split = lambda leaf: leaf if len(leaf) == 1 else jax.lax.with_sharding_constraint(leaf, sharding)
+        members, tile = jax.tree.map(split, (members, tile))
+    theta, constants, *arrays = members
+    return kernel(Terms(likelihood, theta, constants, tile), *arrays)
+
+
+@partial(jax.jit, static_argnums=0)
+def penalty_sums(penalty: Callable[..., Array], phi: Array, *arguments: Any) -> tuple[Array, Array, Array]:
+    """The value, gradient and Hessian of `penalty(phi, *arguments)` for each member."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def member(phi: Array, *leaves: Array) -> tuple[Array, Array, Array]:
+        function = lambda phi: penalty(phi, *jax.tree.unflatten(structure, leaves))
+        return function(phi), jax.grad(function)(phi), jax.hessian(function)(phi)
+
+    return over_axis(member, [phi, *leaves])
+
+
+def penalised(members: Members, sums: Sums, value: Array, gradient: Array, hessian: Array) -> Sums:
+    if sums.gradient is None:
+        return sums._replace(value=sums.value - value)
+    sums = Sums(sums.value - value, sums.gradient - gradient, sums.information + hessian, sums.meat, sums.peak)
+    return members.hold(sums, namespace(sums.value))
+
+
+def _finish(likelihood: Likelihood, order: Order, members: Members, packed: Array) -> Sums:
+    return members.project(unpack(likelihood, order, packed))
+
+
+@partial(jax.jit, donate_argnums=0)
+def _add_to_members(total: Array, block: Array, owner: Array, real: Array) -> Array:
+    return total.at[owner].add(jnp.where(jnp.arange(len(block))[:, None] < real, block, 0.0))
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    likelihood: Likelihood
+    rows: Rows
+    source: np.ndarray  # (m,) which source each member reads
+    members: Members
+    backend: Backend
+    penalty: Callable[..., Array] | None = None  # of one member's φ and `members.penalty`
+    is_large: bool = False  # whether a second compiled pass costs less than the work that it saves
+    on_pass: Callable[[], None] = field(default=lambda: None)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, index: np.ndarray) -> "Problem":
+        """Some of the members, in any order and with repeats."""
+        return replace(self, source=self.source[index], members=take(self.members, index))
+
+    @cached_property
+    def _resident(self) -> Members:
+        return self.backend.put(take(self.members, padded(np.arange(len(self)), self.backend.length(len(self)))))
+
+    def _blocks(self) -> list[tuple[np.ndarray, np.ndarray, int]]:
+        size = self.rows.tiling.members
+        if self.is_large and size > 1 and len(self.rows.entries(self.source)[0]) <= max(size // 8, 1):
+            size = max(size // 16, 1)
+        return self.rows.blocks(self.source, size)
+
+    def _launch(self, kernel: Kernel, arrays: tuple, blocks: list) -> Iterator[tuple[int, int, Tile, Any]]:
+        """Run a kernel on every tile, a few ahead of the caller. Yields the slab, the block, the tile and the result."""
+        devices, size = self.backend.devices, len(blocks[0][0])
+        sharding = self.backend.sharding(0) if len(devices) > 1 and size % len(devices) == 0 else None
+        theta, *rest = arrays
+        arguments = [(namespace(theta).take(theta, owner, axis=0), *take(rest, owner)) for _, owner, _ in blocks]
+        pending: list[tuple[int, int, Tile, Any]] = []
+        for number, slab in enumerate(self.rows.slabs):
+            for block, (entry, _, _) in enumerate(blocks):
+                tile = gather(slab, entry)
+                pending.append((number, block, tile, _run(kernel, self.likelihood, sharding, arguments[block], tile)))
+                if len(pending) > 4:
+                    yield pending.pop(0)
+            self.on_pass()
+        yield from pending
+
+    def _total(self, kernel: Kernel, arrays: tuple, *, is_resident: bool) -> Array:
+        """(m, F): a kernel's (entries, F) results, added up over each member's tiles."""
+        blocks, total = self._blocks(), None
+        size, entries = len(blocks[0][0]), sum(real for _, _, real in blocks)
+        for _, block, _, result in self._launch(kernel, arrays, blocks):
+            _, owner, real = blocks[block]
+            if is_resident:
+                if total is None:
+                    total = self.backend.put(jnp.zeros((len(arrays[0]), result.shape[1])))
+                total = _add_to_members(total.block_until_ready() if block % 8 == 7 else total, result, owner, real)
+            else:
+                total = np.zeros((entries, result.shape[1])) if total is None else total
+                total[block * size : block * size + real] += np.asarray(result)[:real]
+        if not is_resident and entries > len(self):
+            owner = self.rows.entries(self.source)[1]
+            total = np.add.reduceat(total, np.flatnonzero(np.diff(owner, prepend=-1)), axis=0)  # type: ignore[arg-type]
+        return total if self.rows.combine is None else self.rows.combine(np.asarray(total))
+
+    def resident_sums(self, phi: Array, order: Order) -> Sums:
+        """One pass at φ, on arrays that are where the solver works, and padded to the backend's length."""
+        backend = self.backend
+        members = self._resident if backend.is_resident else self.members
+        arrays = backend.run(Members.theta, members, phi), members.constants
+        packed = self._total(_Pass(order), arrays, is_resident=backend.is_resident)
+        sums = backend.run(_finish, self.likelihood, order, members, packed, static=2)
+        if self.penalty is None:
+            return sums
+        terms = penalty_sums(self.penalty, phi, *members.penalty) if backend.is_resident else self.penalty_at(phi)
+        return backend.run(penalised, members, sums, *terms)
+
+    def penalty_at(self, phi: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The penalty's value, gradient and Hessian."""
+        size, parts = min(self.rows.tiling.members, 64), []
+        for start in range(0, len(self), size):
+            index = padded(np.arange(start, min(start + size, len(self))), size)
+            parts.append(penalty_sums(self.penalty, phi[index], *take(self.members.penalty, index)))
+        return tuple(np.concatenate(part)[: len(self)] for part in zip(*parts))
+
+    def sums(self, phi: np.ndarray, order: Order) -> Sums:
+        """One pass at φ, (m, P), from NumPy to NumPy."""
+        if not self.backend.is_resident:
+            return self.resident_sums(phi, order)
+        phi = self.backend.put(phi[padded(np.arange(len(self)), self.backend.length(len(self)))])
+        return jax.tree.map(lambda leaf: np.array(leaf)[: len(self)], self.resident_sums(phi, order))
+
+    def total(self, kernel: Kernel, phi: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
+        """(m, F): add up `kernel(terms, *arrays)` over each member's tiles. `arrays` have leading axes of m or 1."""
+        return self._total(kernel, (self.members.theta(phi), self.members.constants, *arrays), is_resident=False)
+
+    def collect(self, kernel: Kernel, phi: np.ndarray, *arrays: np.ndarray, clusters: int | None = None) -> Any:
+        """A kernel's (m, T, ...) results for whole sources: a tree of (m, n, ...), zero in rows that are not counted.
+
+        With a number of `clusters`, the rows of each cluster are added up instead: (m, clusters, ...).
+        """
+        blocks, totals, structure = self._blocks(), [], None
+        length = int(self.rows.lengths[self.source].max()) if clusters is None else clusters
+        per_member = (self.members.theta(phi), self.members.constants, *arrays)
+        for number, block, tile, result in self._launch(kernel, per_member, blocks):
+            entry, owner, real = blocks[block]
+            leaves, structure = jax.tree.flatten(result)
+            totals = totals or [np.zeros((len(self) * length, *leaf.shape[2:]), leaf.dtype) for leaf in leaves]
+            position = self.rows.positions(number, entry) if clusters is None else np.asarray(tile.cluster)
+            cell = (owner[:, None] * length + position)[:real]
+            counted = np.flatnonzero(np.broadcast_to(np.asarray(tile.count)[:real] > 0, cell.shape))
+            cell = cell.ravel()[counted]
+            if clusters is not None:
+                order = np.argsort(cell, kind="stable")
+                starts = np.flatnonzero(np.diff(cell[order], prepend=-1))
+                counted, cell = counted[order], cell[order][starts]
+            for total, leaf in zip(totals, leaves):
+                values = np.broadcast_to(leaf, (len(owner), *leaf.shape[1:])).reshape(-1, *leaf.shape[2:])
+                values = np.take(values, counted, axis=0)
+                if clusters is None:
+                    total[cell] = values
+                elif len(cell):
+                    total[cell] += np.add.reduceat(values, starts, axis=0)
+        if clusters is not None and self.rows.combine is not None:
+            totals = [self.rows.combine(total) for total in totals]
+        return jax.tree.unflatten(structure, [one.reshape(len(self), length, *one.shape[1:]) for one in totals])

@@ -1,0 +1,171 @@
+"""One iteration of the solver, for all members at once, on NumPy or JAX arrays.
+
+g is the gradient of the log-likelihood, H minus its Hessian, and d = gᵀH⁻¹g the Newton decrement: the squared
+distance to the maximum in standard errors.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlik.engine import linalg
+from jaxlik.engine.likelihood import Sums
+from jaxlik.engine.linalg import Array, choose, namespace
+
+FINISHING = 1e-3  # below this d, a full Newton step is taken even if rounding hides its gain
+NEAR = 0.03  # below this d, the next step may be the last
+_LEAST_PIVOT = 1e-10
+
+
+class Verdict(IntEnum):
+    RUNNING = 0
+    CONVERGED = 1
+    TAIL = 2  # the curvature fades as fast as the gradient, and the steps do not shrink
+    FLAT = 3  # it fades, but the steps shrink: a maximum with no curvature
+    STOPPED = 4
+    UNUSABLE = 5  # the start is not finite
+
+
+class Tier(NamedTuple):
+    is_careful: bool
+    first_damping: float
+    iterations: int
+    damped_iterations: int
+
+
+FAST = Tier(False, 0.0, 70, 20)
+CAREFUL = Tier(True, 100.0, 2000, 2000)
+
+
+class Point(NamedTuple):
+    position: Array  # (m, P)
+    value: Array  # (m,)
+    gradient: Array  # (m, P)
+    information: Array  # (m, P, P)
+    newton: Array  # (m, P) H⁻¹g
+    decrement: Array  # (m,) d; infinite unless H is definite
+    log_determinant: Array  # (m,)
+
+
+class State(NamedTuple):
+    point: Point  # the best so far
+    trial: Array  # (m, P) where to evaluate next
+    is_newton: Array  # (m,) whether the trial is undamped
+    start: Array  # (m, P)
+    damping: Array  # (m,) λ
+    iterations: Array  # (m,)
+    damped_iterations: Array  # (m,)
+    finishing: Array  # (m,) how many finishing steps have been taken
+    fading: Array  # (m,) finishing steps in a row that lost curvature
+    shrinking: Array  # (m,) steps in a row that were shorter than the one before
+    verdict: Array  # (m,)
+
+
+def is_finite(sums: Sums) -> Array:
+    xp = namespace(sums.value)
+    return xp.isfinite(sums.value + sums.gradient.sum(axis=1) + sums.information.sum(axis=(1, 2)))
+
+
+def _assess(position: Array, sums: Sums) -> Point:
+    xp = namespace(sums.value)
+    scaled, scale = linalg.equilibrate(sums.information)
+    lower = linalg.cholesky(scaled)
+    pivots = linalg.diagonal(lower)
+    half = linalg.solve_lower(lower, sums.gradient / scale)
+    newton = linalg.solve_lower(lower, half, transposed=True) / scale
+    decrement = xp.where((pivots * pivots > _LEAST_PIVOT).all(axis=1), (half * half).sum(axis=1), np.inf)
+    log_determinant = 2 * xp.log(pivots * scale).sum(axis=1)
+    return Point(position, sums.value, sums.gradient, sums.information, newton, decrement, log_determinant)
+
+
+def begin(tier: Tier, start: Array, sums: Sums, saturates: Array) -> State:
+    """The state at `start`, where the likelihood's sums are `sums`."""
+    xp, usable = namespace(sums.value), is_finite(sums)
+    zero = xp.zeros(len(start), np.int32)
+    verdict = xp.where(usable, zero, np.int32(Verdict.UNUSABLE))
+    point, damping = _assess(start, sums), xp.full(len(start), tier.first_damping, sums.value.dtype)
+    state = State(point, start, usable, start, damping, zero, zero, zero, zero, zero, verdict)
+    return _propose(tier, state, usable, saturates)
+
+
+def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
+    """Accept or refuse the trial, whose sums are `sums`; give a verdict if one is due; and pick the next trial."""
+    xp, old, new = namespace(sums.value), state.point, _assess(state.trial, sums)
+    was_finishing = state.is_newton & (old.decrement < FINISHING)
+    is_near = state.is_newton & (old.decrement < NEAR)
+    accepted = is_finite(sums) & (new.value > old.value - xp.where(was_finishing, FINISHING, 0.0))
+    change = new.log_determinant - old.log_determinant
+
+    # A small d alone would accept separation: the curvature has to hold too. Rounding can keep d above 1e-10.
+    is_at_noise = (old.decrement < 1e-6) & (new.decrement < 1e-6) & (new.decrement > old.decrement / 100)
+    converged = accepted & is_near & (xp.abs(change) < 0.1) & ((new.decrement < 1e-10) | is_at_noise)
+
+    is_fading = accepted & was_finishing & (change < -0.5) & (new.decrement > old.decrement / 10)
+    fading, shrinking = (state.fading + 1) * is_fading, state.shrinking * is_fading
+    if xp is not np or is_fading.any():
+        curvature = xp.abs(linalg.diagonal(new.information))
+        last, following = ((curvature * point.newton**2).sum(axis=1) for point in (old, new))
+        shrinking = (shrinking + 1) * (is_fading & (following < 0.8**2 * last))
+    is_tail = (fading >= 3) & (new.decrement < 1e-4)
+
+    if tier.is_careful:
+        damping = xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * 4)
+    else:
+        damping = xp.where(accepted, state.damping / 10, xp.maximum(state.damping * 10, 0.1))
+    iterations, damped_iterations = state.iterations + 1, state.damped_iterations + ~state.is_newton
+    finishing = state.finishing + was_finishing
+    is_spent = (iterations >= tier.iterations) | (damped_iterations >= tier.damped_iterations)
+    verdict = (is_spent | (damping > 1e12) | (finishing > 100)) * np.int32(Verdict.STOPPED)
+    verdict = xp.where(is_tail, np.int32(Verdict.TAIL) + (shrinking >= 3), verdict)
+    verdict = xp.where(converged, np.int32(Verdict.CONVERGED), verdict)
+
+    counts = iterations, damped_iterations, finishing, fading, shrinking
+    state = State(choose(accepted, new, old), state.trial, state.is_newton, state.start, damping, *counts, verdict)
+    return _propose(tier, state, accepted, saturates)
+
+
+def _propose(tier: Tier, state: State, accepted: Array, saturates: Array) -> State:
+    xp, point, damping = namespace(state.damping), state.point, state.damping
+    is_newton = accepted & (point.decrement < FINISHING)
+    if not tier.is_careful:
+        is_newton = is_newton | ((damping < 0.02) & (point.decrement < np.inf))
+    step, needed = point.newton, ~is_newton & (state.verdict == Verdict.RUNNING)
+    if xp is not np or needed.any():
+        # Flooring D at 1 keeps a log or logit coordinate damped where its curvature has vanished.
+        scaled, scale = linalg.equilibrate(point.information, saturates * 1.0)
+        if tier.is_careful:
+            damped = _eigen_step(choose(needed, scaled, xp.zeros_like(scaled)), point.gradient / scale, damping)
+        else:
+            damped, damping = _cholesky_step(scaled, point.gradient / scale, damping, needed)
+        step = choose(is_newton, step, damped / scale)
+
+    # No log or logit coordinate moves more than 2, until a long way from the start shows that it is running off.
+    reach = xp.maximum(2.0, (xp.abs(point.position - state.start) * saturates).max(axis=1) / 4)
+    excess = xp.maximum((xp.abs(step) * saturates).max(axis=1) / reach, 1.0)
+    return state._replace(trial=point.position + step / excess[:, None], is_newton=is_newton, damping=damping)
+
+
+def _cholesky_step(scaled: Array, gradient: Array, damping: Array, needed: Array) -> tuple[Array, Array]:
+    """Solve (H + λI) step = g, raising λ until the matrix is definite, which costs no pass over the data."""
+    xp, identity = namespace(scaled), np.eye(scaled.shape[1], dtype=scaled.dtype)
+
+    def factor(damping: Array) -> tuple[Array, Array, Array]:
+        lower = linalg.cholesky(scaled + (damping * identity[..., None]).T)
+        is_definite = (linalg.diagonal(lower) ** 2 > damping[:, None] / 8).all(axis=1)
+        return damping, lower, needed & ~is_definite & (damping < 1e12)
+
+    first = factor(xp.where(needed & (damping == 0), 0.1, damping))
+    damping, lower, _ = linalg.loop(lambda c: c[2].any(), lambda c: factor(xp.where(c[2], 4 * c[0], c[0])), first)
+    return linalg.solve_lower(lower, linalg.solve_lower(lower, gradient), transposed=True), damping
+
+
+def _eigen_step(scaled: Array, gradient: Array, damping: Array) -> Array:
+    """Climb along every eigenvector of H, whatever the sign of its curvature, and step off a saddle."""
+    xp = namespace(scaled)
+    curvatures, axes = xp.linalg.eigh(scaled)
+    slopes = linalg.apply(linalg.transpose(axes), gradient)
+    is_saddle = (curvatures[:, 0] < -1e-8) & ((slopes**2 / (xp.abs(curvatures) + 1e-8)).sum(axis=1) < 1e-3)
+    escape = xp.copysign(xp.sqrt(xp.abs(curvatures)), slopes)
+    slopes = xp.where(is_saddle[:, None] & (np.arange(scaled.shape[1]) == 0), escape, slopes)
+    return linalg.apply(axes, slopes / (xp.abs(curvatures) + damping[:, None]))

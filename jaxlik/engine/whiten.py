@@ -1,0 +1,106 @@
+"""Orthonormal designs, so that neither the units nor the correlation of the columns matter to the solver."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxlik.engine import linalg
+from jaxlik.engine.likelihood import Tile
+from jaxlik.engine.rows import Rows
+
+ALIASED = 1e-11  # a column with no more than this share outside the span of the earlier ones adds nothing
+_UNRESOLVED = 1e-12  # a Gram matrix cannot resolve a squared share below this
+_RESOLVED = 1e-6
+
+
+def gram(slab: Tile, design: int) -> np.ndarray:
+    """(entries or 1, p + 1, p): XᵀX over the rows in use, then their number."""
+    x, in_use = slab.designs[design], slab.count > 0
+    if len(x) < len(in_use):
+        in_use = in_use.any(axis=0, keepdims=True)
+    used = x if in_use.all() else x * in_use[:, None]
+    counts = np.broadcast_to(in_use.sum(axis=1)[:, None, None], (len(x), 1, x.shape[1]))
+    return np.concatenate([used @ linalg.transpose(x), counts], axis=1)
+
+
+def whiten(rows: Rows, design: int) -> np.ndarray:
+    """Overwrite a design X with W, whose columns are orthogonal with mean square 1, and return R, where X = WR."""
+
+    def transform(matrix: np.ndarray) -> None:
+        matrix = np.ascontiguousarray(matrix if len(matrix) == 1 else matrix[rows.source_of_entry])
+        for slab in rows.slabs:
+            slab.designs[design][...] = matrix @ slab.designs[design]
+
+    return triangle(lambda: rows.by_source(lambda slab: gram(slab, design)), transform)
+
+
+def triangle(measure: Callable[[], np.ndarray], transform: Callable[[np.ndarray], None]) -> np.ndarray:
+    """R of the QR factorisation, (sources or 1, p, p), by Cholesky factors of the Gram matrix, repeated until exact.
+
+    `measure` gives the current design's `gram`, and `transform(A)` replaces it by X Aᵀ. A well-conditioned design
+    takes one round. An aliased column becomes zero, and so does its row of R.
+    """
+    upper = norms = None
+    for _ in range(5):
+        measured = measure()
+        moments = measured[:, :-1] / np.maximum(measured[:, -1:], 1)
+        scaled, scale = linalg.equilibrate(np.where(np.isfinite(moments), moments, 0.0))
+        norms = scale if norms is None else norms
+        size = scale / norms * (1.0 if upper is None else linalg.diagonal(upper))
+        lower, is_dead = _factor(scaled, size)
+        pivots = linalg.diagonal(lower)
+        transform(linalg.invert_lower(lower) / scale[:, None, :] * ~is_dead[:, :, None])
+        upper = linalg.product(linalg.transpose(lower) * scale[:, None, :] * ~is_dead[:, :, None], upper)
+        if (is_dead | (pivots**2 > _RESOLVED)).all():
+            break
+    return upper  # type: ignore[return-value]
+
+
+def _factor(scaled: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A Cholesky factor that passes over unresolved pivots. `size` is each column's share of its first norm."""
+    lower = linalg.cholesky(scaled)
+    pivots = linalg.diagonal(lower)
+    is_dead = np.zeros(size.shape, bool)
+    hard = np.flatnonzero(~((pivots**2 > _UNRESOLVED) & (pivots * size > ALIASED)).all(axis=1))
+    if len(hard):
+        lower, rest, redone = lower.copy(), scaled[hard], np.zeros_like(scaled[hard])
+        for j in range(scaled.shape[1]):
+            column = rest[:, j:, j] - (redone[:, j:, :j] @ redone[:, j, :j, None])[..., 0]
+            pivot = np.sqrt(np.maximum(column[:, 0], _UNRESOLVED))
+            is_dead[hard, j] = (pivot * size[hard, j] <= ALIASED) | (rest[:, j, j] == 0)
+            redone[:, j:, j] = column / pivot[:, None] * ((column[:, 0] > _UNRESOLVED) & ~is_dead[hard, j])[:, None]
+            redone[:, j, j] = pivot
+        lower[hard] = redone
+    return lower, is_dead
+
+
+def orthonormalise(columns: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Q and upper triangular U with `columns` = QU in the `wanted` columns, (m, P), taken in order.
+
+    A column that is unwanted or aliased is zero in Q, and so is its row of U.
+    """
+    members, size = wanted.shape
+    basis, upper = np.zeros((size, size, members)), np.zeros((size, size, members))
+    for j in range(size):
+        vector = columns[:, :, j].T * wanted[:, j]
+        norm = np.sqrt((vector * vector).sum(axis=0))
+        length = norm
+        for _ in range(2):
+            shares = np.einsum("kim,im->km", basis[:j], vector)
+            vector = vector - np.einsum("kim,km->im", basis[:j], shares)
+            upper[j, :j] += shares
+            before, length = length, np.sqrt((vector * vector).sum(axis=0))
+            if (length >= before / 8).all():  # otherwise cancellation has left a trace of the earlier columns
+                break
+        is_new = length > ALIASED * norm
+        upper[j, j] = length * is_new
+        basis[j] = vector * (is_new / np.where(is_new, length, 1.0))
+    return np.ascontiguousarray(basis.T), upper.T
+
+
+def pseudo_invert(upper: np.ndarray) -> np.ndarray:
+    """The inverse of an upper triangle on its non-zero rows, and zero elsewhere."""
+    is_alive = linalg.diagonal(upper) != 0
+    both = linalg.outer(is_alive, is_alive)
+    whole = np.where(both, upper, np.eye(upper.shape[1]))
+    return linalg.transpose(linalg.invert_lower(linalg.transpose(whole))) * both

@@ -1,0 +1,121 @@
+"""`fit` and `fit_many`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from jaxlik.data.binding import Binding, prepare
+from jaxlik.data.dataset import Dataset, Sampling
+from jaxlik.engine.backend import Backend, DeviceChoice
+from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
+from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.fits import Fit, Fits
+from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.messages import batch_message
+from jaxlik.fitting.solve import Solution, solve
+from jaxlik.fitting.starts import read_init
+from jaxlik.model.model import Model
+
+MOST_STARTS = 100_000
+MOST_PARAMETERS = 5000
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """The keywords that `fit`, `fit_many` and `select` share. `fit` describes them."""
+
+    init: Mapping[str, Any] | None = None
+    weights: Any = None
+    frequency: Any = None
+    cluster: Any = None
+    lags: int | None = None
+    missing: str = "drop"
+    starts: int | None = None
+    seed: int = 0
+    device: DeviceChoice = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        known = [one.name for one in fields(cls)]
+        for name in given.keys() - set(known):
+            raise InputError(f"There is no option {name!r}. {did_you_mean(name, known)}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if self.starts is not None and not (
+            isinstance(self.starts, int | np.integer) and 0 < self.starts <= MOST_STARTS
+        ):
+            raise InputError(f"starts must be a whole number from 1 to {MOST_STARTS:,}, not {self.starts!r}.")
+        if not isinstance(self.seed, int | np.integer) or self.seed < 0:
+            raise InputError(f"seed must be a whole number, 0 or above, not {self.seed!r}.")
+
+    def sampling(self, by: Any = None, over: Mapping[str, Any] | None = None) -> Sampling:
+        return Sampling(by, self.weights, self.frequency, self.cluster, self.lags, over, self.missing)
+
+    def batch(self, model: Model, dataset: Dataset) -> Batch:
+        """One member for each of the data set's sources."""
+        layout, sources = Layout(Binding.of(model, dataset)), len(dataset.lengths)
+        if layout.size > MOST_PARAMETERS:
+            raise InputError(f"The model has {layout.size:,} parameters, and the limit is {MOST_PARAMETERS:,}.")
+        init, starts = read_init(layout, self.init, sources), self.starts or model.density.starts
+        return Batch(layout, Backend.of(self.device), np.arange(sources), init=init, starts=starts, seed=self.seed)
+
+
+def _solve(model: Model, data: Any, options: Options, by: Any = None, over: Any = None) -> Solution:
+    (model,), dataset = prepare([model], data, options.sampling(by, over))
+    solution = solve(options.batch(model, dataset))
+    if dataset.is_grouped and len(solution.faults) == len(solution):
+        raise InputError(f"No group can be fitted. For the first: {solution.faults[0]}")
+    return solution
+
+
+def fit(
+    model: Model,
+    data: Any,
+    *,
+    init: Mapping[str, Any] | None = None,
+    weights: Any = None,
+    frequency: Any = None,
+    cluster: Any = None,
+    lags: int | None = None,
+    missing: str = "drop",
+    starts: int | None = None,
+    seed: int = 0,
+    device: DeviceChoice = None,
+) -> Fit:
+    """Fit `model` to `data` by maximum likelihood. Warns once, with a `FitWarning`, unless the fit is `ok`.
+
+    Args:
+        data: A dict of arrays, or a pandas, polars or pyarrow table.
+        init: Natural-scale starts by parameter. One with a formula also takes its coefficients.
+        weights: Sampling weights: a column's name, or its values. They are scaled to mean 1.
+        frequency: How often each row occurs. The result is that of repeating the rows.
+        cluster: Labels of independent groups of rows, for clustered errors and criteria.
+        lags: The window of Newey-West errors and criteria, for rows in time order.
+        missing: "drop" leaves out rows with missing values, with a `DataWarning`; "raise" refuses them.
+        starts: How many starts to try, as one batch. The highest verified maximum is kept.
+        seed: Of the random starts.
+        device: "cpu", "gpu", "gpu:1" or JAX devices. By default, all devices of JAX's default kind.
+    """
+    options = Options(init, weights, frequency, cluster, lags, missing, starts, seed, device)
+    result = Fit(_solve(model, data, options))
+    if not result.ok:
+        warn(f"The fit's status is {result.status!r}. {result.message}", FitWarning)
+    return result
+
+
+def fit_many(model: Model, data: Any, *, by: Any = None, over: Mapping[str, Any] | None = None, **options: Any) -> Fits:
+    """Fit `model` once for each group, or once for each row of some matrices. Other options are those of `fit`.
+
+    Args:
+        by: The column of group labels, a list of such columns, or the labels themselves.
+        over: Maps column names to (members, rows) arrays. NaN there is missing for that member alone.
+    """
+    if by is None and over is None:
+        raise InputError("fit_many needs by= (a column of group labels) or over= (matrices with a row for each fit).")
+    result = Fits(_solve(model, data, Options.of(options), by, over))
+    if not result.ok.all():
+        warn(batch_message(result._solution, result.keys), FitWarning)
+    return result

@@ -1,0 +1,140 @@
+"""Many fits of one bound model. They differ in their data, their row counts, or which coordinates are free."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlik.data.dataset import Dataset
+from jaxlik.engine.backend import Backend, take
+from jaxlik.engine.derivatives import is_forward
+from jaxlik.engine.rows import Tiling, grid_tiling, group_tiling
+from jaxlik.fitting.layout import Layout
+
+_LARGE = 2**20  # members × rows
+
+
+class Redrawn(NamedTuple):
+    """Changes to the data of m members, as (m, n, ...) arrays over the rows of each member's source."""
+
+    count: np.ndarray | None = None  # multiplies each row's count
+    response: np.ndarray | None = None
+
+
+class Penalty(NamedTuple):
+    """`function(beta, *arguments)`, a JAX function of one member's β, is subtracted from its log-likelihood."""
+
+    function: Callable[..., Any]  # compiled code is cached on its hash
+    arguments: tuple[np.ndarray, ...] = ()  # (m or 1, ...)
+
+
+class Init(NamedTuple):
+    """A user's start for one parameter, on the link scale. NaN leaves a coordinate to the usual start."""
+
+    level: np.ndarray | None = None  # (m or 1, size): the same in every row
+    coordinates: np.ndarray | None = None  # (m or 1, its part of β)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    layout: Layout
+    backend: Backend
+    source: np.ndarray  # (m,) which of the data set's sources each member reads
+    keep: np.ndarray | None = None  # (m or 1, P) the coordinates of β that are estimated
+    held: np.ndarray | None = None  # (m or 1, P) the values of the others, if not 0
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # (m, ...) values of fixed arguments
+    redraw: Callable[[np.ndarray, int], Redrawn] | None = None  # of some members' `ids`, and n; must be repeatable
+    ids: np.ndarray | None = None  # (m,)
+    penalty: Penalty | None = None
+    init: Mapping[str, Init] = field(default_factory=dict)
+    start: np.ndarray | None = None  # (m or 1, P) a β that is tried before any other start
+    starts: int = 1
+    seed: int = 0
+    checks_leverage: bool = False
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.layout.binding.dataset
+
+    def take(self, index: np.ndarray) -> "Batch":
+        """Some of the members, in any order and with repeats."""
+        names = ("keep", "held", "constants", "init", "start")
+        changes = dict(zip(names, take([getattr(self, name) for name in names], index)))
+        penalty = self.penalty and self.penalty._replace(arguments=take(self.penalty.arguments, index))
+        ids = None if self.ids is None else self.ids[index]
+        return replace(self, source=self.source[index], ids=ids, penalty=penalty, **changes)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """(m,) the rows of each member's source."""
+        return self.dataset.lengths[self.source]
+
+    @cached_property
+    def has_one_source(self) -> bool:
+        return bool((self.source == self.source[0]).all())
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.dataset.is_grouped and not self.has_one_source
+
+    @cached_property
+    def is_large(self) -> bool:
+        return int(self.lengths.sum()) * self.starts >= _LARGE
+
+    @cached_property
+    def _row_numbers(self) -> tuple[int, int]:
+        """How many numbers one row holds: in all, and of those that members cannot share."""
+        layout, dataset, binding = self.layout, self.dataset, self.layout.binding
+        sizes = [(int(np.prod(binding.row_types[name][0])), binding.columns[name]) for name in binding.columns]
+        sizes += [(len(design.names), design) for design in layout.designs if not isinstance(design, str)]
+        total = 1 + sum(size for size, _ in sizes)
+        if self.is_ragged:
+            return total, total
+        own = sum(size for size, one in sizes if not self.has_one_source and dataset.over.keys() & set(one.variables))
+        return total, own + (self.redraw is not None or own > 0)
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        likelihood, members = self.layout.likelihood, len(self) * self.starts
+        total, own = self._row_numbers
+        # What each member adds to a tile, per row, against the few arrays of a simple likelihood.
+        cost = max((total if members < 8 else own) / 3, 1 if is_forward(likelihood) else likelihood.size / 2, 1)
+        elements = max(self.backend.tile_elements >> int(np.log2(cost)), 1024)
+        if self.is_ragged:
+            return group_tiling(self.lengths, self.starts, elements, 8 + likelihood.size**2 / (2 + total))
+        return grid_tiling(members, max(int(self.lengths[0]), 1), elements, is_whole=not likelihood.rowwise)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The members, in parts whose rows and matrices fit in memory together."""
+        budget, own = self.backend.chunk_elements, self._row_numbers[1]
+        matrices = self.starts * (4 * self.layout.size**2 + 16)
+        lengths, order = self.lengths, np.arange(len(self))
+        if self.is_ragged and lengths.max() > 2 * lengths.mean():
+            order = np.argsort(lengths, kind="stable")
+        is_rising, start = self.is_ragged and lengths.max() > 2 * lengths.mean(), 0
+        while start < len(self):
+            longest, stop = lengths.max(), len(self)
+            if is_rising:
+                # Like lengths go together, so that an array of members × rows is never mostly padding.
+                ahead = lengths[order[start:]]
+                is_dense = ahead * np.arange(1, len(ahead) + 1) <= 3 * np.cumsum(ahead) + 2**14
+                stop = start + (len(ahead) if is_dense.all() else int(is_dense.argmin()))
+                longest = lengths[order[stop - 1]]
+            size = max(budget // (matrices + own * int(longest)), 1)
+            size -= size % self.tiling.members if size > self.tiling.members else 0
+            yield from np.split(order[start:stop], range(size, stop - start, size))
+            start = stop
+
+
+@contextmanager
+def computing(backend: Backend) -> Iterator[None]:
+    """Float64 on the chosen device, for this thread alone. Failure is a status, so NumPy stays quiet."""
+    with jax.enable_x64(True), jax.default_device(backend.devices[0]), np.errstate(all="ignore"):
+        yield

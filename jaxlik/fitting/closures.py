@@ -1,0 +1,99 @@
+"""The values that a function reads from outside its arguments.
+
+Tracing bakes them in, so a trace is reused only while they are unchanged.
+"""
+
+import functools
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+LIBRARIES = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
+_PLAIN = (int, float, complex, str, bytes, bool, type(None), np.generic)
+_DEPTH = 12
+
+
+def outside_values(function: Any) -> list[tuple[str, Any]]:
+    """Each number, text, array or function within reach, under the name of the variable that leads to it."""
+    found: list[tuple[str, Any]] = []
+    seen: set[int] = set()
+
+    def visit(name: str, value: Any, attributes: frozenset[str], depth: int) -> None:
+        if isinstance(value, (*_PLAIN, np.ndarray, jax.Array)):
+            found.append((name, value))
+        elif id(value) not in seen and depth < _DEPTH:
+            seen.add(id(value))
+            if isinstance(value, FunctionType):
+                found.append((name, value))
+                attributes = _names(value.__code__)
+            for label, child in _children(name, value, attributes):
+                visit(label, child, attributes, depth + 1)
+
+    visit("", function, frozenset(), 0)
+    return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+
+def _children(name: str, value: Any, attributes: frozenset[str]) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, FunctionType):
+        for label, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            try:
+                yield label, cell.cell_contents
+            except ValueError:  # not assigned yet
+                continue
+        if not value.__code__.co_filename.startswith(LIBRARIES):
+            yield from ((label, value.__globals__[label]) for label in sorted(attributes & value.__globals__.keys()))
+            yield "a default value", (value.__defaults__, value.__kwdefaults__)
+    elif isinstance(value, ModuleType | type):
+        module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+        if not (getattr(module, "__file__", None) or "").startswith(LIBRARIES):
+            members = vars(value)
+            yield from ((f"{name}.{x}", members[x]) for x in sorted((attributes | {"__call__"}) & members.keys()))
+    elif isinstance(value, MethodType):
+        yield from ((name, value.__func__), ("self", value.__self__))
+    elif isinstance(value, functools.partial):
+        yield from ((name, value.func), (name, value.args), *value.keywords.items())
+    elif isinstance(value, dict):
+        yield from ((f"{name}[{key!r}]", one) for key, one in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((name, one) for one in value)
+    elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+        yield name, value.to_numpy()
+    elif not type(value).__module__.startswith(("jaxlik.model.parameters", "inspect", "logging")):
+        slots = {x: getattr(value, x, None) for x in getattr(type(value), "__slots__", ()) if not x.startswith("__")}
+        members = {**slots, **getattr(value, "__dict__", {})}
+        yield from ((f"{name}.{label}", one) for label, one in members.items())
+        yield name, type(value)
+
+
+class _Same:
+    """Compares by identity, and keeps its object alive so that the identity is not reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for two values only if tracing cannot tell them apart."""
+    if isinstance(value, _PLAIN):
+        return type(value), repr(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.dtype, value.shape, hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
+    return tuple(map(fingerprint, value)) if isinstance(value, list | tuple) else _Same(value)

@@ -1,0 +1,98 @@
+"""Any function of a row, at given coordinates, on a fit's own rows or on new data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlik.data.binding import Binding
+from jaxlik.engine.derivatives import Terms
+from jaxlik.engine.linalg import Array
+from jaxlik.engine.memory import require_memory
+from jaxlik.engine.problem import Members, Problem
+from jaxlik.engine.rows import Rows
+from jaxlik.errors import InputError
+from jaxlik.fitting.batch import Batch, computing
+from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.tracing import Query
+from jaxlik.model.density import arguments_of
+
+
+def _values(terms: Terms) -> tuple[Array, Array]:
+    return terms.value(), jnp.broadcast_to(terms.tile.count > 0, terms.shape)
+
+
+def _values_and_slopes(terms: Terms) -> tuple[Array, Array, Array]:
+    return *_values(terms), terms.along_coordinates(terms.value)(terms.theta)
+
+
+def evaluate(
+    batch: Batch, query: Query, beta: np.ndarray, leading: Sequence[np.ndarray] = (), *, slopes: bool = False
+) -> Any:
+    """(m, n, ...): the query on each member's rows at its β, padded at the end, and NaN in rows that do not count.
+
+    `leading` are the query's first arguments, (m or 1, n, ...). With `slopes`, the derivatives in β come too,
+    (m, n, ..., P).
+    """
+    query = query._replace(leading=tuple((one.shape[2:], one.dtype) for one in leading))
+    batch = replace(batch, layout=Layout(batch.layout.binding, query, is_fast=False), starts=1, redraw=None)
+    layout, results = batch.layout, []
+    with computing(batch.backend):
+        shape = layout.likelihood.program.types[layout.likelihood.program.outputs[0]].shape
+        shape = (len(batch), int(batch.lengths.max()), *shape[0 if layout.likelihood.rowwise else 1 :])
+        require_memory(16.0 * np.prod(shape, dtype=float) * (1 + slopes * layout.size), "A value for every row")
+        results = [np.full(one, np.nan) for one in [shape, (*shape, layout.size)][: 1 + slopes]]
+        for index in batch.chunks():
+            part = batch.take(index)
+            if not (longest := int(part.lengths.max())):
+                continue
+            inputs = layout.binding.inputs(part.source, batch.is_ragged)
+            extra = [inputs.part.from_dense((one if len(one) == 1 else one[index])[:, :longest]) for one in leading]
+            rows = Rows.of(layout.sample(inputs, extra), batch.tiling).placed(batch.backend)
+            members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
+            problem = Problem(layout.likelihood, rows, np.arange(len(index)), members, batch.backend)
+            value, is_counted, *rest = problem.collect(_values_and_slopes if slopes else _values, beta[index])
+            for result, found in zip(results, [value, *rest]):
+                result[index, :longest] = np.where(
+                    is_counted.reshape(found.shape[:2] + (1,) * (found.ndim - 2)), found, np.nan
+                )
+    return tuple(results) if slopes else results[0]
+
+
+def on_new_data(batch: Batch, data: Any, query: Query) -> Batch:
+    """The same members, all reading the rows of `data`."""
+    model = batch.layout.model
+    names = list(arguments_of(query.function))
+    arguments = [model.response, *names[1:]] if query.takes_response else names
+    binding = batch.layout.binding.on(data, arguments)
+    return Batch(Layout(binding), batch.backend, np.zeros(len(batch), int), constants=batch.constants)
+
+
+def in_data_order(binding: Binding, values: np.ndarray) -> np.ndarray:
+    """(m, rows kept, ...) values of one data set as (m, all its rows, ...), with NaN in those that were left out."""
+    dataset = binding.dataset
+    if dataset.positions is None:
+        return values
+    whole = np.full((len(values), dataset.total_rows, *values.shape[2:]), np.nan)
+    whole[:, dataset.positions] = values
+    return whole
+
+
+def unknown_rows(batch: Batch, new: Binding, *, refuse: bool) -> np.ndarray:
+    """(m or 1, n): the rows of new data with a level that a member's own rows lack."""
+    binding, is_unknown = batch.layout.binding, np.zeros((1, new.dataset.length), bool)
+    if binding.dataset.keys is None or not any(design.levels for design in binding.designs.values()):
+        return is_unknown
+    is_unknown = np.repeat(is_unknown, len(batch), axis=0)
+    with computing(batch.backend):
+        chunks = [index for index in batch.chunks() if batch.lengths[index].any()]
+    for index in chunks:
+        for (design, factor), is_present in binding.inputs(batch.source[index], batch.is_ragged).present.items():
+            codes = new.encoded(design).codes[factor]
+            is_unknown[index] |= ~is_present[:, codes]
+            if refuse and is_unknown.any():
+                level = design.levels[factor][codes[is_unknown.any(axis=0).argmax()]]
+                raise InputError(f"{factor} has the level {level!r}, which this fit's own rows lack.")
+    return is_unknown

@@ -1,0 +1,190 @@
+"""From starts to maxima: which starts to try, the shortcuts, and second attempts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxlik.engine import linalg, steps
+from jaxlik.engine.backend import take, take_rows
+from jaxlik.engine.problem import Problem
+from jaxlik.engine.rewrite import has_fast_form
+from jaxlik.engine.solver import Maximum, Status, assign, climb, maximise
+from jaxlik.engine.sums import Order
+from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.ground import Chart
+from jaxlik.fitting.starts import Starts
+
+_THINNING = 16
+_SAME_MAXIMUM = 1e-3
+
+
+def order_of(batch: Batch) -> Order:
+    return Order.PEAK if batch.checks_leverage else Order.MEAT
+
+
+def _members(maximum: Maximum, index: np.ndarray) -> Maximum:
+    return Maximum(*(None if one is None else take_rows(one, index) for one in maximum))
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    batch: Batch
+    starts: Starts
+    problem: Problem
+    chart: Chart
+
+    def take(self, index: np.ndarray) -> "Search":
+        return Search(self.batch.take(index), self.starts, self.problem.take(index), take(self.chart, index))
+
+    def run(self) -> tuple[Maximum, np.ndarray, np.ndarray]:
+        """The maxima, how many distinct ones each member met, and which needed gammaln of a negative number."""
+        batch, count = self.batch, len(self.batch)
+        maximum, maxima = self._from(self._first_start(), may_shorten=True)
+        needs_exact = np.zeros(count, bool)
+        has_other_starts = batch.start is not None or self.starts.own is not None or self.problem.is_large
+        for is_exact in [False] * has_other_starts + [True] * has_fast_form(batch.layout.traced.program):
+            index = np.flatnonzero((maximum.status >= Status.STALLED) | np.isnan(maximum.value))
+            if not len(index):
+                break
+            search = self.take(index)
+            search = search._exact() if is_exact else search
+            own = [] if batch.start is None and not is_exact else [self.starts.own]
+            guesses = [*(one for one in own if one is not None), *self.starts.generic(batch.init)]
+            again, met = search._from(search._best_of(guesses, self._early_order), may_shorten=False)
+            is_better = (again.status <= Status.BOUNDARY) & ~(again.value < maximum.value[index] - _SAME_MAXIMUM)
+            better = np.flatnonzero(
+                is_better | ((maximum.status[index] == Status.INVALID) & (again.status < Status.INVALID))
+            )
+            if maximum.peak is not None:
+                maximum.peak[index[better]] = np.nan
+            assign(maximum, index[better], _members(again, better))
+            maxima[index[better]], needs_exact[index[better]] = met[better], is_exact
+        return maximum, maxima, needs_exact
+
+    def _exact(self) -> "Search":
+        likelihood = replace(self.batch.layout, is_fast=False).likelihood
+        return replace(self, problem=replace(self.problem, likelihood=likelihood))
+
+    @property
+    def _early_order(self) -> Order:
+        return Order.NEWTON if self.problem.is_large else order_of(self.batch)
+
+    def _phi(self, theta: np.ndarray) -> np.ndarray:
+        """The free coordinates that come closest to a guess for each source."""
+        members = self.problem.members
+        theta = self.starts.for_members(theta, self.problem.source, self.batch.init)
+        theta = theta if members.origin is None else theta - members.origin
+        phi = linalg.apply(None if members.basis is None else linalg.transpose(members.basis), theta)
+        return np.where(self.chart.is_free, phi, 0.0)
+
+    def _first_start(self) -> np.ndarray:
+        batch = self.batch
+        if batch.start is not None:
+            return self.chart.phi(np.broadcast_to(batch.start, (len(batch), batch.layout.size)))
+        if self.starts.own is not None:
+            return self._phi(self.starts.own)
+        search = self if self._thinned is None else replace(self, problem=self._thinned)
+        is_quick = self.problem.is_large and self._thinned is None
+        return search._best_of(self.starts.generic(batch.init), Order.VALUE if is_quick else self._early_order)
+
+    def _best_of(self, guesses: Iterable[np.ndarray], order: Order) -> np.ndarray:
+        candidates = [self._phi(theta) for theta in guesses]
+        if len(candidates) == 1:
+            return candidates[0]
+        values = []
+        for phi in candidates:
+            sums = self.problem.sums(phi, order)
+            is_usable = np.isfinite(sums.value) if order == Order.VALUE else steps.is_finite(sums)
+            values.append(np.where(is_usable, sums.value, -np.inf))
+        return np.array(candidates)[np.argmax(values, axis=0), np.arange(len(self.batch))]
+
+    @cached_property
+    def _is_whole(self) -> np.ndarray:
+        """(m or 1, P): the coordinates that are all there is to a log or logit value."""
+        layout, is_free = self.batch.layout, self.chart.is_free
+        is_whole = np.broadcast_to(layout.likelihood.saturates, is_free.shape).copy()
+        for design, start, stop in layout.likelihood.locals:
+            if design is not None:
+                is_whole[:, start + 1 : stop] = False
+                is_whole[:, start] &= layout.names[start].endswith(".Intercept") & ~is_free[:, start + 1 : stop].any(
+                    axis=1
+                )
+        return is_whole
+
+    def _from(self, start: np.ndarray, *, may_shorten: bool) -> tuple[Maximum, np.ndarray]:
+        if self.batch.starts > 1:
+            return self._from_many(start)
+        shortcut = self._shortcut(start) if may_shorten and self.batch.start is None else None
+        maximum = maximise(self.problem, start, self._is_whole, order_of(self.batch), shortcut)
+        return maximum, (maximum.status <= Status.BOUNDARY).astype(np.int32)
+
+    @cached_property
+    def _thinned(self) -> Problem | None:
+        """The same problem on a small share of its tiles, if it has many."""
+        thinned = self.problem.rows.thinned(_THINNING)
+        return None if thinned is None or self.problem.penalty is not None else replace(self.problem, rows=thinned)
+
+    def _shortcut(self, start: np.ndarray) -> np.ndarray | None:
+        if self._thinned is not None:
+            pilot = climb(self._thinned, start, steps.FAST, self._early_order)
+            is_sound = pilot.verdict == steps.Verdict.CONVERGED
+            return np.where(is_sound[:, None], pilot.position, start) if is_sound.any() else None
+        sources, owner = np.unique(self.problem.source, return_inverse=True)
+        batch, members = self.batch, self.problem.members
+        if batch.keep is None or batch.held is not None or batch.constants or batch.penalty or batch.init:
+            return None
+        return (
+            self._from_full_model(start, sources, owner)
+            if members.basis is not None and len(batch) >= 8 * len(sources)
+            else None
+        )
+
+    def _from_full_model(self, start: np.ndarray, sources: np.ndarray, owner: np.ndarray) -> np.ndarray | None:
+        """Each subset's maximum in the quadratic approximation to the model that holds them all."""
+        ground = self.starts.ground
+        batch = replace(self.batch, source=ground.sources[sources], keep=self.batch.keep.any(axis=0, keepdims=True))  # type: ignore[union-attr]
+        problem, chart = ground.pose(batch, self.problem.is_large)
+        full = Search(batch, self.starts, problem, chart)
+        pilot = climb(problem, full._first_start(), steps.FAST, self._early_order)
+        is_sound = (pilot.verdict == steps.Verdict.CONVERGED)[owner]
+        if not is_sound.any():
+            return None
+        curvature = np.where(linalg.outer(chart.is_free, chart.is_free), pilot.information, 0.0)
+        information = take(linalg.congruence(problem.members.basis, curvature), owner)
+        slope = linalg.apply(information, problem.members.theta(pilot.position)[owner])
+        sums = self.problem.members.project(steps.Sums(np.zeros(len(owner)), slope, information, None, None))
+        lower = linalg.cholesky(sums.information)
+        guess = linalg.solve_lower(lower, linalg.solve_lower(lower, sums.gradient), transposed=True)
+        return np.where((is_sound & np.isfinite(guess).all(axis=1))[:, None], guess, start)
+
+    def _from_many(self, start: np.ndarray) -> tuple[Maximum, np.ndarray]:
+        """Climb from `start` and from random points around it, and keep each member's best verified maximum."""
+        batch, (count, size) = self.batch, start.shape
+        copies, likelihood = batch.starts, self.problem.likelihood
+        # A real coordinate's unit is the distance that changes one row's log-density by about 1.
+        sums = self.problem.sums(start, order_of(batch))
+        sizes = self.starts.ground.inputs.part.sizes[self.problem.source, None]
+        curvature = np.maximum(np.abs(linalg.diagonal(sums.information)), linalg.diagonal(sums.meat))
+        unit = np.where(likelihood.saturates, 0.7, np.nan_to_num(np.sqrt(sizes / curvature), nan=1.0, posinf=1.0))
+        for _, first, stop in likelihood.locals:
+            unit[:, first + 1 : stop] /= np.sqrt(stop - first)
+        noise = np.random.default_rng(batch.seed).normal(size=(copies, size))
+        noise[1:] *= np.where(likelihood.saturates, 1.0, np.resize([0.5, 1.0, 2.0, 4.0], copies - 1)[:, None])
+        noise[0] = 0
+        points = start[:, None] + noise * (unit * self.chart.is_free)[:, None]
+
+        owner = np.repeat(np.arange(count), copies)
+        found = maximise(
+            self.problem.take(owner), points.reshape(-1, size), take(self._is_whole, owner), order_of(batch)
+        )
+        status, value = found.status.reshape(count, copies), found.value.reshape(count, copies)
+        verified = np.where(status <= Status.BOUNDARY, value, -np.inf)
+        # Among starts that reach the same height, the first wins, so rounding cannot swap the labels of components.
+        is_best = verified >= verified.max(axis=1, keepdims=True) - 1e-6
+        fallback = np.where(status < Status.INVALID, np.nan_to_num(value, nan=np.inf), -np.inf).argmax(axis=1)
+        best = np.where(np.isfinite(verified).any(axis=1), is_best.argmax(axis=1), fallback)
+        heights = np.sort(verified, axis=1)
+        maxima = (np.diff(heights, axis=1, prepend=-np.inf) > _SAME_MAXIMUM).sum(axis=1)
+        return _members(found, np.arange(count) * copies + best), maxima.astype(np.int32)
