@@ -139,3 +139,9 @@ def test_family_reaches_its_limit(model, y, limit):
 def test_more_successes_than_trials_are_refused():
     with pytest.raises(jl.InputError, match="at most trials"):
         jl.fit(families.binomial("y", trials="n"), {"y": [1, 5, 2], "n": [4, 4, 4]})
+
+
+def test_level_too_rare_for_the_start_to_see_is_still_fitted():
+    y = np.where(np.arange(50_000) == 17, 3, np.arange(50_000) % 3)
+    fit = jl.fit(families.ordinal("y"), {"y": y})
+    np.testing.assert_allclose(special.expit(fit.estimate), np.cumsum(np.bincount(y))[:-1] / len(y), rtol=1e-6)

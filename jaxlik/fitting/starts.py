@@ -157,6 +157,8 @@ class Starts:
         theta = np.zeros((sources, layout.size))
         for name in layout.blocks.keys() & guesses.keys():
             parameter, natural = model.parameters[name], np.asarray(guesses[name], float)
+            if natural.ndim > len(parameter.shape) > 0 and natural.shape[-1] != parameter.shape[-1]:
+                natural = np.full(parameter.shape, np.nan)  # the sample lacks the response's last level
             natural = np.broadcast_to(natural, np.broadcast_shapes(natural.shape, parameter.shape))
             local = parameter.link.to_free(natural, parameter.shape)
             local = local if local.ndim == 3 else np.broadcast_to(local, (sources, parameter.size))[:, None]
