@@ -1,7 +1,7 @@
 """`fit` and `fit_many`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.messages import batch_message
+from jaxlik.fitting.penalties import as_penalty
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.fitting.starts import read_init
 from jaxlik.model.model import Model
@@ -35,6 +36,7 @@ class Options:
     starts: int | None = None
     seed: int = 0
     device: DeviceChoice = None
+    penalty: Callable[..., Any] | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -60,7 +62,9 @@ class Options:
         if layout.size > MOST_PARAMETERS:
             raise InputError(f"The model has {layout.size:,} parameters, and the limit is {MOST_PARAMETERS:,}.")
         init, starts = read_init(layout, self.init, sources), self.starts or model.density.starts
-        return Batch(layout, Backend.of(self.device), np.arange(sources), init=init, starts=starts, seed=self.seed)
+        penalty = None if self.penalty is None else as_penalty(layout, self.penalty)
+        batch = Batch(layout, Backend.of(self.device), np.arange(sources), penalty=penalty, init=init)
+        return replace(batch, starts=starts, seed=self.seed)
 
 
 def _solve(model: Model, data: Any, options: Options, by: Any = None, over: Any = None) -> Solution:
@@ -84,6 +88,7 @@ def fit(
     starts: int | None = None,
     seed: int = 0,
     device: DeviceChoice = None,
+    penalty: Callable[..., Any] | None = None,
 ) -> Fit:
     """Fit `model` to `data` by maximum likelihood. Warns once, with a `FitWarning`, unless the fit is `ok`.
 
@@ -98,8 +103,9 @@ def fit(
         starts: How many starts to try, as one batch. The highest verified maximum is kept.
         seed: Of the random starts.
         device: "cpu", "gpu", "gpu:1" or JAX devices. By default, all devices of JAX's default kind.
+        penalty: A smooth JAX function of the `params` dict, subtracted from the summed log-likelihood.
     """
-    options = Options(init, weights, frequency, cluster, lags, missing, starts, seed, device)
+    options = Options(init, weights, frequency, cluster, lags, missing, starts, seed, device, penalty)
     result = Fit(_solve(model, data, options))
     if not result.ok:
         warn(f"The fit's status is {result.status!r}. {result.message}", FitWarning)

@@ -139,17 +139,7 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
         result = _as_log_density(result, whole, model.name)
         return jnp.where(jnp.stack(guards).all(), result, -jnp.inf) if guards else result
 
-    outside = outside_values((query.function, static))
-    _release_arrays(outside)
-    try:
-        closed = jax.make_jaxpr(row)(*(jax.ShapeDtypeStruct(*one) for one in [*named.values(), *rest]))
-    except _NEEDS_VALUES as error:
-        raise InputError(
-            f"{model.name} needs the value of a traced argument in Python{_line_of(error)}: an `if`, `max`, `float()`, "
-            "a mask as an index, or a NumPy or math function. Use jnp.where and other jax.numpy functions instead."
-        ) from error
-    _refuse_low_precision(model.name, closed, outside)
-
+    closed = checked_jaxpr(row, [*named.values(), *rest], model.name, (query.function, static))
     program, order, products = flatten(closed), list(named), {}
     if find_products and spec.length is None:
         vectors = [order.index(name) for name in free if _is_plain_vector(model.parameters[name])]
@@ -162,6 +152,21 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
     program = program.cut([value for value in program.inputs if value not in dropped], program.outputs)
     kept = [tuple(name for name in names if name not in idle) for names in (constants, spec.columns)]
     return Traced(program, kept[0], kept[1], products, frozenset(idle & free.keys()))
+
+
+def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any) -> Any:
+    """Trace `function`, which calls the user's code in `users_part`, wholly in float64."""
+    outside = outside_values(users_part)
+    _release_arrays(outside)
+    try:
+        closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*one) for one in types))
+    except _NEEDS_VALUES as error:
+        raise InputError(
+            f"{name} needs the value of a traced argument in Python{_line_of(error)}: an `if`, `max`, `float()`, a "
+            "mask as an index, or a NumPy or math function. Use jnp.where and other jax.numpy functions instead."
+        ) from error
+    _refuse_low_precision(name, closed, outside)
+    return closed
 
 
 def _is_plain_vector(parameter: Any) -> bool:
