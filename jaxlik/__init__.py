@@ -4,8 +4,10 @@ import sys
 
 from jaxlik.data.files import read_table
 from jaxlik.engine import special
+from jaxlik.engine.cache import use_cache
 from jaxlik.errors import DataWarning, FitWarning, InputError
 from jaxlik.fitting.api import fit, fit_many
+from jaxlik.fitting.estimator import estimator
 from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.model import families
 from jaxlik.model.density import Density
@@ -30,6 +32,7 @@ __all__ = [
     "Selection",
     "censored",
     "covariance",
+    "estimator",
     "families",
     "fit",
     "fit_many",
@@ -47,5 +50,6 @@ __all__ = [
     "subsets",
     "truncated",
     "unit",
+    "use_cache",
     "zero_inflated",
 ]

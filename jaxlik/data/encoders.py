@@ -214,6 +214,11 @@ class Design(Encoder):
                     raise InputError(f"{name} gives no level to {categorical[name].missing.sum():,} rows.")  # type: ignore[union-attr]
         return matrix.model_spec, arrays, categorical
 
+    def variables_of(self, term: Term) -> tuple[str, ...]:
+        """The columns of data that a term reads."""
+        reads = (Expression.of(factor, self.variables).variables for factor in term.factors)
+        return tuple(name for names in reads for name in names if name in self.variables)
+
     def lacking(self, factor: str, is_present: np.ndarray) -> np.ndarray:
         """(sources, p): the columns that data with only these levels, (sources, levels), would not have."""
         holders = {j for term in self.terms if factor in term.factors for j in term.columns}

@@ -89,11 +89,15 @@ def penalty_sums(penalty: Callable[..., Array], phi: Array, *arguments: Any) -> 
     return over_axis(member, [phi, *leaves])
 
 
-def penalised(members: Members, sums: Sums, value: Array, gradient: Array, hessian: Array) -> Sums:
+def penalised(sums: Sums, value: Array, gradient: Array, hessian: Array) -> Sums:
     if sums.gradient is None:
         return sums._replace(value=sums.value - value)
-    sums = Sums(sums.value - value, sums.gradient - gradient, sums.information + hessian, sums.meat, sums.peak)
-    return members.hold(sums, namespace(sums.value))
+    return Sums(sums.value - value, sums.gradient - gradient, sums.information + hessian, sums.meat, sums.peak)
+
+
+def _penalise(members: Members, sums: Sums, *terms: Array) -> Sums:
+    sums = penalised(sums, *terms)
+    return sums if sums.gradient is None else members.hold(sums, namespace(sums.value))
 
 
 def _finish(likelihood: Likelihood, order: Order, members: Members, packed: Array) -> Sums:
@@ -134,7 +138,7 @@ class Problem:
         return self.rows.blocks(self.source, size)
 
     def _launch(self, kernel: Kernel, arrays: tuple, blocks: list) -> Iterator[tuple[int, int, Tile, Any]]:
-        """Run a kernel on every tile, a few ahead of the caller. Yields the slab, the block, the tile and the result."""
+        """Run a kernel on every tile, a few ahead of the caller. Yields the slab, block, tile and result."""
         devices, size = self.backend.devices, len(blocks[0][0])
         sharding = self.backend.sharding(0) if len(devices) > 1 and size % len(devices) == 0 else None
         theta, *rest = arrays
@@ -177,7 +181,7 @@ class Problem:
         if self.penalty is None:
             return sums
         terms = penalty_sums(self.penalty, phi, *members.penalty) if backend.is_resident else self.penalty_at(phi)
-        return backend.run(penalised, members, sums, *terms)
+        return backend.run(_penalise, members, sums, *terms)
 
     def penalty_at(self, phi: np.ndarray) -> tuple[np.ndarray, ...]:
         """The penalty's value, gradient and Hessian."""

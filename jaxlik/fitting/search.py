@@ -41,7 +41,7 @@ class Search:
     def run(self) -> tuple[Maximum, np.ndarray, np.ndarray]:
         """The maxima, how many distinct ones each member met, and which needed gammaln of a negative number."""
         batch, count = self.batch, len(self.batch)
-        maximum, maxima = self._from(self._first_start(), may_shorten=True)
+        maximum, maxima = self._from(self.first_start(), may_shorten=True)
         needs_exact = np.zeros(count, bool)
         has_other_starts = batch.start is not None or self.starts.own is not None or self.problem.is_large
         for is_exact in [False] * has_other_starts + [True] * has_fast_form(batch.layout.traced.program):
@@ -79,7 +79,7 @@ class Search:
         phi = linalg.apply(None if members.basis is None else linalg.transpose(members.basis), theta)
         return np.where(self.chart.is_free, phi, 0.0)
 
-    def _first_start(self) -> np.ndarray:
+    def first_start(self) -> np.ndarray:
         batch = self.batch
         if batch.start is not None:
             return self.chart.phi(np.broadcast_to(batch.start, (len(batch), batch.layout.size)))
@@ -101,7 +101,7 @@ class Search:
         return np.array(candidates)[np.argmax(values, axis=0), np.arange(len(self.batch))]
 
     @cached_property
-    def _is_whole(self) -> np.ndarray:
+    def is_whole(self) -> np.ndarray:
         """(m or 1, P): the coordinates that are all there is to a log or logit value."""
         layout, is_free = self.batch.layout, self.chart.is_free
         is_whole = np.broadcast_to(layout.likelihood.saturates, is_free.shape).copy()
@@ -117,7 +117,7 @@ class Search:
         if self.batch.starts > 1:
             return self._from_many(start)
         shortcut = self._shortcut(start) if may_shorten and self.batch.start is None else None
-        maximum = maximise(self.problem, start, self._is_whole, order_of(self.batch), shortcut)
+        maximum = maximise(self.problem, start, self.is_whole, order_of(self.batch), shortcut)
         return maximum, (maximum.status <= Status.BOUNDARY).astype(np.int32)
 
     @cached_property
@@ -147,7 +147,7 @@ class Search:
         batch = replace(self.batch, source=ground.sources[sources], keep=self.batch.keep.any(axis=0, keepdims=True))  # type: ignore[union-attr]
         problem, chart = ground.pose(batch, self.problem.is_large)
         full = Search(batch, self.starts, problem, chart)
-        pilot = climb(problem, full._first_start(), steps.FAST, self._early_order)
+        pilot = climb(problem, full.first_start(), steps.FAST, self._early_order)
         is_sound = (pilot.verdict == steps.Verdict.CONVERGED)[owner]
         if not is_sound.any():
             return None
@@ -177,7 +177,7 @@ class Search:
 
         owner = np.repeat(np.arange(count), copies)
         found = maximise(
-            self.problem.take(owner), points.reshape(-1, size), take(self._is_whole, owner), order_of(batch)
+            self.problem.take(owner), points.reshape(-1, size), take(self.is_whole, owner), order_of(batch)
         )
         status, value = found.status.reshape(count, copies), found.value.reshape(count, copies)
         verified = np.where(status <= Status.BOUNDARY, value, -np.inf)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy.special
@@ -24,26 +25,28 @@ def _special(xp: Any) -> Any:
 @dataclass(frozen=True)
 class _Curve:
     inverse: Callable[[Array, Any], Array]
-    link: Callable[[Array], Array]
+    link: Callable[[Array, Any], Array]
     slope: Callable[[Array], Array]  # of `inverse`
 
 
 _CURVES = {
-    "identity": _Curve(lambda x, xp: x, lambda x: x, np.ones_like),
-    "log": _Curve(lambda x, xp: xp.exp(x), np.log, np.exp),
-    "softplus": _Curve(lambda x, xp: xp.logaddexp(x, 0.0), lambda x: x + np.log(-np.expm1(-x)), scipy.special.expit),
+    "identity": _Curve(lambda x, xp: x, lambda x, xp: x, np.ones_like),
+    "log": _Curve(lambda x, xp: xp.exp(x), lambda x, xp: xp.log(x), np.exp),
+    "softplus": _Curve(
+        lambda x, xp: xp.logaddexp(x, 0.0), lambda x, xp: x + xp.log(-xp.expm1(-x)), scipy.special.expit
+    ),
     "logit": _Curve(
         lambda x, xp: _special(xp).expit(x),
-        scipy.special.logit,
+        lambda x, xp: _special(xp).logit(x),
         lambda x: scipy.special.expit(x) * scipy.special.expit(-x),
     ),
     "probit": _Curve(
         lambda x, xp: _special(xp).ndtr(x),
-        scipy.special.ndtri,
+        lambda x, xp: _special(xp).ndtri(x),
         lambda x: np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
     ),
     "cloglog": _Curve(
-        lambda x, xp: -xp.expm1(-xp.exp(x)), lambda x: np.log(-np.log1p(-x)), lambda x: np.exp(x - np.exp(x))
+        lambda x, xp: -xp.expm1(-xp.exp(x)), lambda x, xp: xp.log(-xp.log1p(-x)), lambda x: np.exp(x - np.exp(x))
     ),
 }
 
@@ -75,6 +78,10 @@ class Link:
         """The natural values of `entries`, (..., size)."""
         flat = self.to_natural(free, shape, xp).reshape(*free.shape[:-1], math.prod(shape))
         return flat[..., np.ravel_multi_index(tuple(np.transpose(self.entries(shape))), shape)]
+
+    def from_reported(self, reported: Array, shape: Shape) -> Array:
+        """The inverse of `reported` for one vector, in JAX."""
+        raise NotImplementedError
 
     def jacobian(self, free: np.ndarray, shape: Shape) -> np.ndarray:
         """d reported / d free, (..., size, size), by a complex step, which is exact to rounding."""
@@ -115,7 +122,14 @@ class Elementwise(Link):
         natural = natural.reshape((*natural.shape[: natural.ndim - len(shape)], math.prod(shape)))
         if math.isfinite(self.low):
             natural = np.where((natural > self.low) & (natural < self.high), natural, np.nan)
-        return _CURVES[self.name].link((natural - self.low) / (self.high - self.low) if self._is_rescaled else natural)
+        return self._link(natural, np)
+
+    def from_reported(self, reported: Array, shape: Shape) -> Array:
+        return self._link(reported, jnp)
+
+    def _link(self, natural: Array, xp: Any) -> Array:
+        share = (natural - self.low) / (self.high - self.low) if self._is_rescaled else natural
+        return _CURVES[self.name].link(share, xp)
 
     def reported(self, free: Array, shape: Shape, xp: Any = np) -> Array:
         value = _CURVES[self.name].inverse(free, xp)
@@ -147,6 +161,9 @@ class Simplex(Link):
         sums_to_one = np.abs(natural.sum(axis=-1, keepdims=True) - 1) < 1e-6
         return np.where(sums_to_one, np.log(natural[..., :-1]) - np.log(natural[..., -1:]), np.nan)
 
+    def from_reported(self, reported: Array, shape: Shape) -> Array:
+        return jnp.log(reported) - jnp.log1p(-reported.sum())
+
 
 @dataclass(frozen=True)
 class Ordered(Link):
@@ -160,6 +177,9 @@ class Ordered(Link):
 
     def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
         return np.concatenate([natural[..., :1], np.log(np.diff(natural, axis=-1))], axis=-1)
+
+    def from_reported(self, reported: Array, shape: Shape) -> Array:
+        return jnp.concatenate([reported[:1], jnp.log(jnp.diff(reported))])
 
 
 @dataclass(frozen=True)
@@ -192,3 +212,8 @@ class Covariance(Link):
         diagonal = np.diagonal(factor, axis1=-2, axis2=-1)[..., None]
         free = np.where(is_valid, np.where(identity == 1, np.log(diagonal), factor / diagonal), np.nan)
         return free[(..., *np.tril_indices(shape[0]))]
+
+    def from_reported(self, reported: Array, shape: Shape) -> Array:
+        row, column = np.tril_indices(shape[0])
+        factor = jnp.linalg.cholesky(jnp.zeros(shape).at[row, column].set(reported).at[column, row].set(reported))
+        return jnp.where(row == column, jnp.log(factor[row, row]), factor[row, column] / factor[row, row])
