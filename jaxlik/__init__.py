@@ -17,6 +17,8 @@ from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inf
 from jaxlik.selection.ranking import Selection
 from jaxlik.selection.select import select
 from jaxlik.selection.subsets import subsets
+from jaxlik.study.api import study
+from jaxlik.study.results import Study
 
 # These are public under their short names, as in `from jaxlik.special import betaln`.
 sys.modules.update({"jaxlik.families": families, "jaxlik.special": special})
@@ -30,6 +32,7 @@ __all__ = [
     "InputError",
     "Model",
     "Selection",
+    "Study",
     "censored",
     "covariance",
     "estimator",
@@ -47,6 +50,7 @@ __all__ = [
     "select",
     "simplex",
     "special",
+    "study",
     "subsets",
     "truncated",
     "unit",
