@@ -107,6 +107,18 @@ class Rows:
             total = np.add.reduceat(total, self.first[:-1], axis=0)
         return total if self.combine is None else self.combine(total)
 
+    def whole(self, source: int) -> Tile:
+        """All of one source's rows as one tile."""
+        entry = self.entries(np.array([source]))[0]
+        tiles = [
+            jax.tree.map(np.asarray, gather(slab, entry[i : i + 1])) for slab in self.slabs for i in range(len(entry))
+        ]
+        if self.first is not None:  # a few lengths serve all groups
+            tiles += [tiles[0]._replace(count=0 * tiles[0].count)] * (power_of_two(len(tiles)) - len(tiles))
+        designs = tuple(np.concatenate(parts, axis=2) for parts in zip(*(tile.designs for tile in tiles)))
+        rest = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(one._replace(designs=()) for one in tiles))
+        return rest._replace(designs=designs)
+
     def thinned(self, step: int) -> "Rows | None":
         """Every `step`-th slab, if that leaves enough rows to stand in for the rest."""
         if not isinstance(self.slabs, list) or len(self.slabs) < step or self.lengths[0] < 4096 * step:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxlik.data.binding import Binding, prepare
 from jaxlik.data.dataset import Dataset, Sampling
 from jaxlik.engine.backend import Backend, DeviceChoice
+from jaxlik.engine.descent import Descent
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.fits import Fit, Fits
@@ -20,7 +21,7 @@ from jaxlik.fitting.starts import read_init
 from jaxlik.model.model import Model
 
 MOST_STARTS = 100_000
-MOST_PARAMETERS = 5000
+MOST_PARAMETERS = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,9 @@ class Options:
     seed: int = 0
     device: DeviceChoice = None
     penalty: Callable[..., Any] | None = None
+    optimizer: Any = None
+    steps: int | None = None
+    batch_size: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -46,10 +50,14 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        if self.starts is not None and not (
-            isinstance(self.starts, int | np.integer) and 0 < self.starts <= MOST_STARTS
-        ):
-            raise InputError(f"starts must be a whole number from 1 to {MOST_STARTS:,}, not {self.starts!r}.")
+        for name, most in (("starts", MOST_STARTS), ("steps", 10**9), ("batch_size", 10**7)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | np.integer) and 0 < value <= most):
+                raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}.")
+        if self.optimizer is not None and not all(hasattr(self.optimizer, name) for name in ("init", "update")):
+            raise InputError(f"optimizer must be an optax optimiser, such as optax.adam(0.01), not {self.optimizer!r}.")
+        if self.batch_size is not None and self.optimizer is None:
+            raise InputError("batch_size needs an optimizer, such as optax.adam(0.01).")
         if not isinstance(self.seed, int | np.integer) or self.seed < 0:
             raise InputError(f"seed must be a whole number, 0 or above, not {self.seed!r}.")
 
@@ -59,12 +67,16 @@ class Options:
     def batch(self, model: Model, dataset: Dataset) -> Batch:
         """One member for each of the data set's sources."""
         layout, sources = Layout(Binding.of(model, dataset)), len(dataset.lengths)
-        if layout.size > MOST_PARAMETERS:
-            raise InputError(f"The model has {layout.size:,} parameters, and the limit is {MOST_PARAMETERS:,}.")
+        if self.batch_size is not None and not model.density.rowwise:
+            raise InputError("A density with rowwise=False reads whole columns, so it cannot take batch_size.")
+        if (size := sum(where.stop - where.start for where in layout.slices.values())) > MOST_PARAMETERS:
+            raise InputError(f"The model has {size:,} parameters, and the limit is {MOST_PARAMETERS:,}.")
         init, starts = read_init(layout, self.init, sources), self.starts or model.density.starts
         penalty = None if self.penalty is None else as_penalty(layout, self.penalty)
         batch = Batch(layout, Backend.of(self.device), np.arange(sources), penalty=penalty, init=init)
-        return replace(batch, starts=starts, seed=self.seed)
+        descent = Descent(self.optimizer, self.steps or Descent().steps, self.batch_size)
+        has_descent = self.optimizer is not None or self.steps is not None
+        return replace(batch, starts=starts, seed=self.seed, descent=descent if has_descent else None)
 
 
 def _solve(model: Model, data: Any, options: Options, by: Any = None, over: Any = None) -> Solution:
@@ -89,6 +101,9 @@ def fit(
     seed: int = 0,
     device: DeviceChoice = None,
     penalty: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    steps: int | None = None,
+    batch_size: int | None = None,
 ) -> Fit:
     """Fit `model` to `data` by maximum likelihood. Warns once, with a `FitWarning`, unless the fit is `ok`.
 
@@ -104,8 +119,12 @@ def fit(
         seed: Of the random starts.
         device: "cpu", "gpu", "gpu:1" or JAX devices. By default, all devices of JAX's default kind.
         penalty: A smooth JAX function of the `params` dict, subtracted from the summed log-likelihood.
+        optimizer: An optax optimiser of the mean loss. It runs first, and Newton's method finishes and verifies.
+        steps: How many steps the optimiser takes; 2,000 by default.
+        batch_size: The rows in each of its minibatches; all of them by default.
     """
-    options = Options(init, weights, frequency, cluster, lags, missing, starts, seed, device, penalty)
+    sampling, search = (weights, frequency, cluster, lags, missing), (starts, seed, device)
+    options = Options(init, *sampling, *search, penalty, optimizer, steps, batch_size)
     result = Fit(_solve(model, data, options))
     if not result.ok:
         warn(f"The fit's status is {result.status!r}. {result.message}", FitWarning)

@@ -12,10 +12,14 @@ import numpy as np
 from jaxlik.data.dataset import Dataset
 from jaxlik.engine.backend import Backend, take
 from jaxlik.engine.derivatives import is_forward
+from jaxlik.engine.descent import Descent
 from jaxlik.engine.rows import Tiling, grid_tiling, group_tiling
+from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
 
 _LARGE = 2**20  # members × rows
+_MANY_PARAMETERS = 1000
+_MOST_FOR_MATRICES = 5000
 
 
 class Redrawn(NamedTuple):
@@ -55,6 +59,7 @@ class Batch:
     starts: int = 1
     seed: int = 0
     checks_leverage: bool = False
+    descent: Descent | None = None  # an optimiser that runs before Newton's method
 
     def __len__(self) -> int:
         return len(self.source)
@@ -87,6 +92,20 @@ class Batch:
     @cached_property
     def is_large(self) -> bool:
         return int(self.lengths.sum()) * self.starts >= _LARGE
+
+    @cached_property
+    def is_matrix_free(self) -> bool:
+        """Whether a Hessian would cost too much. That of a few linear predictors is one quick product."""
+        if not _MANY_PARAMETERS <= self.layout.size <= _MOST_FOR_MATRICES:
+            return self.layout.size > _MOST_FOR_MATRICES
+        with computing(self.backend):
+            return not is_forward(self.layout.likelihood)
+
+    def no_matrices(self) -> InputError:
+        return InputError(
+            f"With {self.layout.size:,} parameters no k × k matrix is formed, and this needs one. The criteria, "
+            "predictions and se(names=[...]) do not."
+        )
 
     @cached_property
     def _row_numbers(self) -> tuple[int, int]:

@@ -99,6 +99,17 @@ class Layout:
                 result[:, where] = np.linalg.solve(np.where(is_sound, jacobian, np.nan), result[:, where])
         return result
 
+    def gradients_of_reported(self, beta: np.ndarray, positions: Sequence[int]) -> np.ndarray:
+        """(positions, P): the gradients in β of some reported coordinates, for one member."""
+        gradients = np.zeros((len(positions), self.size))
+        gradients[np.arange(len(positions)), positions] = 1
+        for parameter, where in self._plain:
+            if isinstance(parameter.link, Elementwise):
+                gradients[:, where] *= parameter.link.slope(beta[where])
+            else:
+                gradients[:, where] = gradients[:, where] @ parameter.link.jacobian(beta[where], parameter.shape)
+        return gradients
+
     def params(self, beta: Any, xp: Any = np) -> dict[str, Any]:
         """(..., P) to each parameter's natural value, or to its coefficients, (..., *shape, width)."""
         found = {}

@@ -85,6 +85,8 @@ def _notes(solution: Solution, member: int) -> str:
     if batch.starts > 1:
         count = outcome.maxima[member]
         notes += f" {batch.starts} starts met {count} distinct maxim{'a; this is the highest' if count > 1 else 'um'}."
+    if outcome.trace_error[member] > 0:
+        notes += f" effective_params is a Monte Carlo estimate, with standard error {outcome.trace_error[member]:.2g}."
     if batch.keep is None and not outcome.is_active[member].all():
         absent = np.array(batch.layout.names, dtype=object)[~outcome.is_active[member]]
         notes += f" No estimate for {listing(absent)}: these rows lack that level, or it stands in for the baseline."

@@ -1,6 +1,6 @@
 """What one fit and a batch of fits have in common. Everything is computed with a leading axis of members."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +9,24 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.memory import require_memory
 from jaxlik.engine.solver import Status
-from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import computing
+from jaxlik.fitting.large import chosen_variances
 from jaxlik.fitting.messages import STATUS_NAMES, message
+from jaxlik.fitting.methods.covariances import (
+    Conditional,
+    Meat,
+    Regressors,
+    default_kind,
+    degrees,
+    meat_of,
+    ratios,
+    regressors_of,
+    variances,
+    why_not,
+)
 from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.summit import Summit
 from jaxlik.model.model import Model
-
-KINDS = ("sandwich", "model", "opg", "cluster", "hac", "conditional", "jackknife")
 
 
 class Results:
@@ -34,19 +44,8 @@ class Results:
             return np.array(values, order="C")
         return values[0].copy() if values.ndim > 1 else values[:1].tolist()[0]
 
-    def _gather(self, function: Callable[[Summit], np.ndarray], *shape: int) -> np.ndarray:
-        """(m, *shape): a function of the maxima. It is NaN for unranked members, and where a result is shorter."""
-        numbers = float(np.prod(shape, dtype=float))
-        require_memory(16 * len(self._solution) * numbers, "This result")
-        result = np.full((len(self._solution), *shape), np.nan)
-        with computing(self._batch.backend):
-            for summit in self._solution.summits():
-                for _, piece in summit.pieces(numbers):
-                    if piece.is_ranked.any():
-                        values = function(piece)
-                        result[(piece.index, *map(slice, values.shape[1:]))] = values
-        result[self._outcome.status > Status.BOUNDARY] = np.nan
-        return result
+    def _gather(self, function: Callable[[Summit], np.ndarray], *shape: int, work: float = 0) -> np.ndarray:
+        return gather(self._solution, function, *shape, work=work)
 
     @property
     def model(self) -> Model:
@@ -131,6 +130,11 @@ class Results:
         return self._out(self._outcome.trace)
 
     @property
+    def effective_params_error(self) -> Any:
+        """The Monte Carlo standard error of `effective_params`. It is 0 unless the model is too large for matrices."""
+        return self._out(self._outcome.trace_error)
+
+    @property
     def tic(self) -> Any:
         """Takeuchi's criterion, −2 loglik + 2 effective_params."""
         return self._out(criterion(self._solution, "tic"))
@@ -156,8 +160,16 @@ class Results:
         """tic / 2n: the expected loss on a new row, in nats."""
         return self._out(criterion(self._solution, "tic") / (2 * np.maximum(self._outcome.n, 1)))
 
+    @property
+    def in_sample_cross_entropy(self) -> Any:
+        """The expected loss on new responses at the sample's own regressors. NaN with clusters, lags or a recursion."""
+        return self._out(in_sample_criterion(self._solution) / (2 * np.maximum(self._outcome.n, 1)))
+
     def _matrix(self, function: Callable[[Summit], np.ndarray]) -> np.ndarray:
         return self._out(self._gather(function, self._layout.size, self._layout.size))
+
+    def _mean_meat(self, meat: Callable[[Summit], np.ndarray]) -> np.ndarray:
+        return self._matrix(lambda one: linalg.congruence(one.dual, meat(one)) / one.sizes[:, None, None])
 
     @property
     def J(self) -> np.ndarray:
@@ -167,72 +179,110 @@ class Results:
     @property
     def K(self) -> np.ndarray:
         """The mean outer product of the rows' scores."""
-        return self._matrix(lambda one: linalg.congruence(one.dual, one.row_meat) / one.sizes[:, None, None])
+        return self._mean_meat(lambda one: one.row_meat)
+
+    @property
+    def K_noise(self) -> np.ndarray:
+        """E[Var(score | regressors)]: the part of K that comes from noise in the response."""
+        return self._mean_meat(self._meat("conditional"))
+
+    @property
+    def K_misfit(self) -> np.ndarray:
+        """Var(E[score | regressors]) = K − K_noise. It is near 0, on either side, if the regression is right."""
+        noise = self._meat("conditional")
+        return self._mean_meat(lambda one: one.row_meat - noise(one))
+
+    @property
+    def information_ratios(self) -> np.ndarray:
+        """The eigenvalues of J⁻¹K, largest first, with the K of the default covariance. All are 1 if the model is right.
+
+        Each is the true variance of some combination of the estimates, over the variance that the model claims for it.
+        """
+        return self._out(self._gather(lambda one: ratios(one, one.default_meat[0]), self._layout.size))
 
     @property
     def default_kind(self) -> str:
         """The kind of covariance that `cov` and `se` give unless told otherwise."""
-        dataset = self._batch.dataset
-        return "cluster" if dataset.cluster is not None else "sandwich" if dataset.lags is None else "hac"
+        return default_kind(self._batch)
 
-    def _kind(self, kind: str | None) -> str:
-        """The kind, once it is known to apply."""
-        if kind is None:
-            return self.default_kind
-        if kind not in KINDS:
-            raise InputError(f"There is no covariance {kind!r}. {did_you_mean(kind, KINDS)}")
-        if kind in ("model", "opg") and self._batch.dataset.weights is not None:
-            raise InputError(f"With sampling weights the {kind!r} covariance is not valid. Use the default.")
-        if kind in ("cluster", "hac") and kind != self.default_kind:
-            raise InputError(f"The {kind!r} covariance needs a fit with {'lags' if kind == 'hac' else 'cluster'}=.")
-        return kind
+    def _meat(self, kind: str | None) -> Meat:
+        return meat_of(self._batch, kind)
 
-    def _meat(self, summit: Summit, kind: str) -> np.ndarray:
-        """The covariance in standard coordinates."""
-        identity = np.eye(self._layout.size)
-        if kind == "model":
-            return identity[None]
-        if kind == "opg":
-            root = linalg.inverse_root(summit.row_meat + identity * ~summit.is_moving[:, None])
-            return linalg.product(root, linalg.transpose(root))
-        return summit.row_meat if kind == "sandwich" else summit.default_meat[0]
+    def _degrees(self, kind: str | None) -> np.ndarray:
+        """(m,): the degrees of freedom of the t distribution that goes with a kind of covariance."""
+        return degrees(self._outcome.clusters, kind)
 
     def cov(self, kind: str | None = None) -> np.ndarray:
-        """The estimate's covariance. The default is the sandwich, by cluster or with lags if the fit had those."""
-        kind = self._kind(kind)
-        return self._matrix(lambda summit: linalg.congruence(summit.spread, self._meat(summit, kind)))
+        """The estimate's covariance. The default is the sandwich, by cluster or with lags if the fit had those.
+
+        `kind` is "sandwich", "cluster", "hac", "model" (J⁻¹/n), "opg" (K⁻¹/n), "conditional" (regressors fixed) or
+        "jackknife" (one Newton step for each row or cluster left out). One that does not apply is an `InputError`.
+        """
+        meat = self._meat(kind)
+        return self._matrix(lambda summit: linalg.congruence(summit.spread, meat(summit)))
 
     def _variance(self, kind: str | None) -> np.ndarray:
-        kind = self._kind(kind)
-        if kind in (self.default_kind, "model"):
+        meat = self._meat(kind)
+        if kind in (None, self.default_kind, "model"):
             return self._outcome.model_variance if kind == "model" else self._outcome.variance
-        variance = lambda one: (linalg.product(one.spread, self._meat(one, kind)) * one.spread).sum(axis=2)
-        return np.maximum(self._gather(variance, self._layout.size), 0.0)
+        return self._gather(lambda one: variances(one.spread, meat(one)), self._layout.size)
 
-    def se(self, kind: str | None = None) -> np.ndarray:
-        """Standard errors: the roots of the diagonal of `cov(kind)`."""
-        return self._out(np.sqrt(self._variance(kind)))
+    def se(self, kind: str | None = None, *, names: Sequence[str] | None = None) -> np.ndarray:
+        """Standard errors: the roots of the diagonal of `cov(kind)`, for all parameters or for those in `names`."""
+        if names is None:
+            if self._batch.is_matrix_free:
+                raise self._batch.no_matrices()
+            return self._out(np.sqrt(self._variance(kind)))
+        known = {name: position for position, name in enumerate(self._layout.names)}
+        names = [names] if isinstance(names, str) else list(names)
+        for name in set(names) - known.keys():
+            raise InputError(f"There is no parameter {name!r}. {did_you_mean(name, known)}")
+        positions = [known[name] for name in names]
+        if not self._batch.is_matrix_free:
+            return self._out(np.sqrt(self._variance(kind)[:, positions]))
+        variances, kind = np.full((len(self._solution), len(names)), np.nan), self._kind(kind)
+        with computing(self._batch.backend):
+            for i in np.flatnonzero(self._outcome.status == Status.CONVERGED):
+                variances[i] = chosen_variances(self._batch.take(np.array([i])), self._outcome.beta[i], positions, kind)
+        return self._out(np.sqrt(variances))
+
+    def _used_rows(self, values: np.ndarray, axis: int = 1) -> np.ndarray:
+        """For one fit, only the rows that it used. Members of a batch keep NaN in theirs."""
+        count = self._batch.dataset.part(self._batch.source).count if self._is_single else None
+        return values if count is None else np.compress(count[0] > 0, values, axis=axis)
 
     def _by_row(self, function: Callable[[Summit], np.ndarray], *shape: int) -> np.ndarray:
         """(n, *shape) for the rows that one fit used, or (m, n, *shape) with NaN in rows that a member did not."""
-        values = self._gather(function, int(self._batch.lengths.max()), *shape)
-        count = self._batch.dataset.part(self._batch.source).count if self._is_single else None
-        return self._out(values if count is None else values[:, count[0] > 0])
+        return self._out(self._used_rows(self._gather(function, int(self._batch.lengths.max()), *shape)))
 
-    def _scores_through(self, matrix: Callable[[Summit], np.ndarray]) -> np.ndarray:
-        def mapped(summit: Summit) -> np.ndarray:
-            scores, count = summit.scores()
-            return np.where(count[:, :, None] > 0, scores @ linalg.transpose(matrix(summit)), np.nan)
 
-        return self._by_row(mapped, self._layout.size)
+def gather(solution: Solution, function: Callable[[Summit], np.ndarray], *shape: int, work: float = 0) -> np.ndarray:
+    """(m, *shape): a function of the ranked maxima. It is NaN for other members, and where a result is shorter.
 
-    def scores(self) -> np.ndarray:
-        """(n, k): each row's score, times its sampling weight."""
-        return self._scores_through(lambda summit: summit.dual)
+    Members come a few at a time, if the result or the `work` for each takes many numbers.
+    """
+    numbers = float(np.prod(shape, dtype=float))
+    require_memory(16 * len(solution) * numbers, "This result")
+    result = np.full((len(solution), *shape), np.nan)
+    if result.size == 0:
+        return result
+    with computing(solution.batch.backend):
+        for summit in solution.summits():
+            if summit.is_ranked.any():
+                ranked = summit if summit.is_ranked.all() else summit.take(np.flatnonzero(summit.is_ranked))
+                for _, piece in ranked.pieces(max(numbers, work)):
+                    values = function(piece)
+                    result[(piece.index, *map(slice, values.shape[1:]))] = values
+    return result
 
-    def influence(self) -> np.ndarray:
-        """(n, k): J⁻¹ times each row's score. Dropping a row moves the estimate by about −influence / n."""
-        return self._scores_through(lambda summit: summit.spread * summit.sizes[:, None, None])
+
+def in_sample_criterion(solution: Solution, regressors: Regressors | None = None) -> np.ndarray:
+    """(m,): −2 loglik + 2 tr(J⁻¹K_c). To compare candidates, give them all `regressors_of(*their bindings)`."""
+    if why_not(solution.batch, "conditional"):
+        return np.full(len(solution), np.nan)
+    meat = Conditional(regressors_of(solution.batch.layout.binding) if regressors is None else regressors)
+    trace = gather(solution, lambda one: linalg.diagonal(meat(one)).sum(axis=1) + one.maximum.at_edge.sum(axis=1))
+    return 2 * (trace - solution.outcome.loglik)
 
 
 def criterion(solution: Solution, name: str) -> np.ndarray:

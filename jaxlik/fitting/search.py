@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlik.engine import linalg, steps
 from jaxlik.engine.backend import take, take_rows
+from jaxlik.engine.descent import Descent, Loss, Whole, descend
 from jaxlik.engine.problem import Problem
 from jaxlik.engine.rewrite import has_fast_form
 from jaxlik.engine.solver import Maximum, Status, assign, climb, maximise
@@ -41,7 +42,10 @@ class Search:
     def run(self) -> tuple[Maximum, np.ndarray, np.ndarray]:
         """The maxima, how many distinct ones each member met, and which needed gammaln of a negative number."""
         batch, count = self.batch, len(self.batch)
-        maximum, maxima = self._from(self.first_start(), may_shorten=True)
+        if batch.descent is None or batch.start is not None:
+            maximum, maxima = self._from(self.first_start(), may_shorten=True)
+        else:
+            maximum, maxima = self._from(self._descended(batch.descent), may_shorten=False)
         needs_exact = np.zeros(count, bool)
         has_other_starts = batch.start is not None or self.starts.own is not None or self.problem.is_large
         for is_exact in [False] * has_other_starts + [True] * has_fast_form(batch.layout.traced.program):
@@ -62,6 +66,14 @@ class Search:
             assign(maximum, index[better], _members(again, better))
             maxima[index[better]], needs_exact[index[better]] = met[better], is_exact
         return maximum, maxima, needs_exact
+
+    def _descended(self, descent: Descent) -> np.ndarray:
+        problem, loss = self.problem, Loss(self.problem.likelihood, self.problem.penalty)
+        ends = [
+            descend(loss, Whole.of(problem, member), start, descent, self.batch.seed, problem.on_pass)
+            for member, start in enumerate(self.first_start())
+        ]
+        return np.array(ends) * self.chart.is_free
 
     def _exact(self) -> "Search":
         likelihood = replace(self.batch.layout, is_fast=False).likelihood

@@ -16,6 +16,7 @@ from jaxlik.engine.whiten import ALIASED
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch, computing
 from jaxlik.fitting.ground import Chart, Ground
+from jaxlik.fitting.large import solve_member
 from jaxlik.fitting.progress import Progress
 from jaxlik.fitting.search import Search, order_of
 from jaxlik.fitting.starts import Starts
@@ -41,6 +42,7 @@ class Outcome(NamedTuple):
     needs_exact: np.ndarray  # whether gammaln met a negative argument
     is_leveraged: np.ndarray  # these two are filled in where the batch `checks_leverage` and it may be high
     loo_charge: np.ndarray
+    trace_error: np.ndarray  # the Monte Carlo error of a trace that is estimated without matrices
 
     @classmethod
     def blank(cls, members: int, size: int) -> "Outcome":
@@ -49,7 +51,7 @@ class Outcome(NamedTuple):
         flags = lambda dtype=bool: np.zeros((members, size), dtype, order="F")
         status, counts = np.full(members, Status.INVALID, np.int8), np.zeros(members, np.int32)
         first = status, vector(), number(), number(), number(), vector(), vector(), flags(), flags(), flags()
-        return cls(*first, flags(np.int8), number(), counts, counts != 0, counts != 0, number())
+        return cls(*first, flags(np.int8), number(), counts, counts != 0, counts != 0, number(), np.zeros(members))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +76,11 @@ class Solution:
             yield from self.kept
             return
         batch, outcome = self.batch, self.outcome
+        if batch.is_matrix_free:
+            raise batch.no_matrices()
         if outcome.needs_exact.any():
             batch = replace(batch, layout=replace(batch.layout, is_fast=False))
-        for index, part, starts, problem, chart in _posed(batch, None):
+        for index, part, _, problem, chart in _posed(batch, None):
             phi, at_edge, status = chart.phi(outcome.beta[index]), outcome.at_edge[index], outcome.status[index]
             held = replace(problem, members=problem.members._replace(free=chart.is_free & ~at_edge))
             summit = Summit(
@@ -85,7 +89,6 @@ class Solution:
             change = np.abs(summit.maximum.value + summit.penalty[0] - outcome.loglik[index])
             if (summit.is_ranked & ~(change <= 1e-4 + 1e-9 * np.abs(outcome.loglik[index]))).any():
                 raise InputError("The data, or a value that the density reads, have changed since the fit. Fit again.")
-            del starts
             yield summit
 
     def with_leave_one_out(self, wanted: np.ndarray) -> np.ndarray:
@@ -143,6 +146,8 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
     solution = Solution(batch, Outcome.blank(len(batch), batch.layout.size), {})
     outcome, kept, done = solution.outcome, [], 0
     with computing(batch.backend), progress or Progress(len(batch)) as progress:
+        if batch.is_matrix_free:
+            return _solve_without_matrices(solution, progress)
         for index, part, starts, problem, chart in _posed(batch, solution):
             problem = replace(problem, on_pass=progress.refresh)
             if batch.layout.size:
@@ -161,6 +166,17 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
             progress.advance(len(index))
         progress.advance(len(batch) - done)
     return replace(solution, kept=kept or None)
+
+
+def _solve_without_matrices(solution: Solution, progress: Progress) -> Solution:
+    for member, source in enumerate(solution.batch.source.tolist()):
+        fields = solve_member(solution.batch.take(np.array([member])), progress.refresh)
+        if isinstance(fields, str):
+            solution.faults[source], fields = fields, {"n": 0}
+        for name, value in fields.items():
+            getattr(solution.outcome, name)[member] = value
+        progress.advance(1)
+    return solution
 
 
 def _record(outcome: Outcome, summit: Summit, upper: np.ndarray | None) -> None:
