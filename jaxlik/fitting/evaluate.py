@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.data.binding import Binding
-from jaxlik.engine.derivatives import Terms
+from jaxlik.engine.derivatives import Terms, matmul
 from jaxlik.engine.linalg import Array
 from jaxlik.engine.memory import require_memory
 from jaxlik.engine.problem import Members, Problem
@@ -28,22 +28,36 @@ def _values_and_slopes(terms: Terms) -> tuple[Array, Array, Array]:
     return *_values(terms), terms.along_coordinates(terms.value)(terms.theta)
 
 
+def _values_and_variances(terms: Terms, covariance: Array) -> tuple[Array, Array, Array]:
+    value, is_counted, slopes = _values_and_slopes(terms)
+    flat = slopes.reshape(len(slopes), -1, slopes.shape[-1])
+    return value, is_counted, (matmul(flat, covariance) * flat).sum(axis=2).reshape(value.shape)
+
+
 def evaluate(
-    batch: Batch, query: Query, beta: np.ndarray, leading: Sequence[np.ndarray] = (), *, slopes: bool = False
+    batch: Batch,
+    query: Query,
+    beta: np.ndarray,
+    leading: Sequence[np.ndarray] = (),
+    *,
+    slopes: bool = False,
+    covariance: np.ndarray | None = None,
 ) -> Any:
     """(m, n, ...): the query on each member's rows at its β, padded at the end, and NaN in rows that do not count.
 
     `leading` are the query's first arguments, (m or 1, n, ...). With `slopes`, the derivatives in β come too,
-    (m, n, ..., P).
+    (m, n, ..., P). With the `covariance` of β instead, the values' variances by the delta method come too.
     """
     query = query._replace(leading=tuple((one.shape[2:], one.dtype) for one in leading))
     batch = replace(batch, layout=Layout(batch.layout.binding, query, is_fast=False), starts=1, redraw=None)
-    layout, results = batch.layout, []
+    layout = batch.layout
+    kernel: Any = _values_and_slopes if slopes else _values if covariance is None else _values_and_variances
     with computing(batch.backend):
         shape = layout.likelihood.program.types[layout.likelihood.program.outputs[0]].shape
         shape = (len(batch), int(batch.lengths.max()), *shape[0 if layout.likelihood.rowwise else 1 :])
-        require_memory(16.0 * np.prod(shape, dtype=float) * (1 + slopes * layout.size), "A value for every row")
-        results = [np.full(one, np.nan) for one in [shape, (*shape, layout.size)][: 1 + slopes]]
+        shapes = [shape, (*shape, layout.size)] if slopes else [shape] * (1 + (covariance is not None))
+        require_memory(16.0 * sum(np.prod(one, dtype=float) for one in shapes), "A value for every row")
+        results = [np.full(one, np.nan) for one in shapes]
         for index in batch.chunks():
             part = batch.take(index)
             if not (longest := int(part.lengths.max())):
@@ -53,19 +67,20 @@ def evaluate(
             rows = Rows.of(layout.sample(inputs, extra), batch.tiling).placed(batch.backend)
             members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
             problem = Problem(layout.likelihood, rows, np.arange(len(index)), members, batch.backend)
-            value, is_counted, *rest = problem.collect(_values_and_slopes if slopes else _values, beta[index])
+            arrays = (beta[index],) if covariance is None else (beta[index], covariance[index])
+            value, is_counted, *rest = problem.collect(kernel, *arrays)
             for result, found in zip(results, [value, *rest]):
                 result[index, :longest] = np.where(
                     is_counted.reshape(found.shape[:2] + (1,) * (found.ndim - 2)), found, np.nan
                 )
-    return tuple(results) if slopes else results[0]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-def on_new_data(batch: Batch, data: Any, query: Query) -> Batch:
-    """The same members, all reading the rows of `data`."""
-    model = batch.layout.model
-    names = list(arguments_of(query.function))
-    arguments = [model.response, *names[1:]] if query.takes_response else names
+def on_new_data(batch: Batch, data: Any, *queries: Query) -> Batch:
+    """The same members, all reading the rows of `data`, which need hold only what the queries take."""
+    arguments = {name for query in queries for name in list(arguments_of(query.function))[query.takes_response :]}
+    if any(query.takes_response for query in queries):
+        arguments.add(batch.layout.model.response)
     binding = batch.layout.binding.on(data, arguments)
     return Batch(Layout(binding), batch.backend, np.zeros(len(batch), int), constants=batch.constants)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.fitting.prediction import Prediction
+from jaxlik.fitting.methods.influence import Influence
+from jaxlik.fitting.methods.intervals import Intervals
 
 
-class Fit(Prediction):
+class Fit(Influence, Intervals):
     """One maximum-likelihood fit. Look at `ok` or `status` first."""
 
     _is_single = True
@@ -18,7 +19,7 @@ class Fit(Prediction):
         return f"<Fit of {self.model!r}: {self.status}, n={self.n:,}, loglik={self.loglik:.6g}>"
 
 
-class Fits(Prediction):
+class Fits(Influence, Intervals):
     """Many fits of one model: the attributes and methods of `Fit`, with a leading axis."""
 
     _is_single = False

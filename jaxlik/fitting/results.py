@@ -9,6 +9,7 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.memory import require_memory
 from jaxlik.engine.solver import Status
+from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import computing
 from jaxlik.fitting.large import chosen_variances
 from jaxlik.fitting.messages import STATUS_NAMES, message
@@ -16,6 +17,7 @@ from jaxlik.fitting.methods.covariances import (
     Conditional,
     Meat,
     Regressors,
+    checked_kind,
     default_kind,
     degrees,
     meat_of,
@@ -240,7 +242,7 @@ class Results:
         positions = [known[name] for name in names]
         if not self._batch.is_matrix_free:
             return self._out(np.sqrt(self._variance(kind)[:, positions]))
-        variances, kind = np.full((len(self._solution), len(names)), np.nan), self._kind(kind)
+        variances, kind = np.full((len(self._solution), len(names)), np.nan), checked_kind(self._batch, kind)
         with computing(self._batch.backend):
             for i in np.flatnonzero(self._outcome.status == Status.CONVERGED):
                 variances[i] = chosen_variances(self._batch.take(np.array([i])), self._outcome.beta[i], positions, kind)

@@ -1,0 +1,1 @@
+"""What a fit can be asked, as mixins that `Fit` and `Fits` share."""
