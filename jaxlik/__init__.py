@@ -14,14 +14,18 @@ from jaxlik.model.density import Density
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
 from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
-from jaxlik.selection.ranking import Selection
+from jaxlik.selection import oracle
+from jaxlik.selection.grids import grid, penalty_path
+from jaxlik.selection.normalisation import check_density
+from jaxlik.selection.result import Selection
 from jaxlik.selection.select import select
+from jaxlik.selection.stepwise import stepwise
 from jaxlik.selection.subsets import subsets
 from jaxlik.study.api import study
 from jaxlik.study.results import Study
 
 # These are public under their short names, as in `from jaxlik.special import betaln`.
-sys.modules.update({"jaxlik.families": families, "jaxlik.special": special})
+sys.modules.update({"jaxlik.families": families, "jaxlik.oracle": oracle, "jaxlik.special": special})
 
 __all__ = [
     "DataWarning",
@@ -34,22 +38,27 @@ __all__ = [
     "Selection",
     "Study",
     "censored",
+    "check_density",
     "covariance",
     "estimator",
     "families",
     "fit",
     "fit_many",
     "fixed",
+    "grid",
     "hurdle",
     "interval",
     "mixture",
+    "oracle",
     "ordered",
+    "penalty_path",
     "positive",
     "read_table",
     "real",
     "select",
     "simplex",
     "special",
+    "stepwise",
     "study",
     "subsets",
     "truncated",

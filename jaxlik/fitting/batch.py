@@ -59,6 +59,8 @@ class Batch:
     starts: int = 1
     seed: int = 0
     checks_leverage: bool = False
+    pinned: Tiling | None = None  # the tile of another batch, whose compiled code is then shared
+    is_selected: bool = False  # whether the members came out of a selection, which their errors ignore
     descent: Descent | None = None  # an optimiser that runs before Newton's method
 
     def __len__(self) -> int:
@@ -121,6 +123,8 @@ class Batch:
 
     @cached_property
     def tiling(self) -> Tiling:
+        if self.pinned is not None:
+            return self.pinned
         likelihood, members = self.layout.likelihood, len(self) * self.starts
         total, own = self._row_numbers
         # What each member adds to a tile, per row, against the few arrays of a simple likelihood.

@@ -1,62 +1,74 @@
-"""Sets of candidate models, and the batches that fit them."""
+"""Sets of candidates: a model, and the axes along which it varies."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
-from jaxlik.data.dataset import Dataset
 from jaxlik.errors import InputError
-from jaxlik.fitting.api import Options
-from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.solve import Outcome, Solution
+from jaxlik.fitting.batch import Batch, Penalty
 from jaxlik.model.model import Model
 
+MOST_CANDIDATES = 2**21
+
 
 @dataclass(frozen=True, eq=False)
-class Lineup:
-    """C candidates that share one likelihood. Member s·C + c of the batch is candidate c on source s."""
+class Choices:
+    """The C values of one axis, once the data are known. Arrays have a leading axis of C."""
 
-    labels: np.ndarray  # (C,)
-    batch: Batch
-    model_of: Callable[[int], Model] | None = None  # a candidate's own model, unless it is the batch's
-
-    def own(self, solution: Solution, candidate: int, sources: np.ndarray) -> Solution:
-        """One candidate's fits on some sources, as if it had been fitted alone."""
-        found = solution.take(sources * len(self.labels) + candidate)
-        if self.model_of is None:
-            return found
-        layout = Options().batch(self.model_of(candidate), self.batch.dataset).layout
-        columns = [self.batch.layout.names.index(name) for name in layout.names]
-        outcome = Outcome(*(one if one.ndim == 1 else one[:, columns] for one in found.outcome))
-        batch = replace(found.batch, layout=layout, keep=None, held=None, constants={}, init={}, start=None)
-        return Solution(batch, outcome, found.faults)
+    labels: np.ndarray
+    edit: Callable[[Model, int], Model] | None = None  # gives a choice's own model
+    keep: np.ndarray | None = None
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    penalty: Penalty | None = None
+    is_batched: bool = True  # if not, each choice is fitted as its own model
 
 
+class Axis(Protocol):
+    @property
+    def subject(self) -> str:
+        """What it varies."""
+
+    def choices(self, batch: Batch) -> Choices: ...
+
+
+@dataclass(frozen=True, eq=False)
 class CandidateSet:
-    """Candidates that are spelt out once the data are known."""
+    """Every combination of the choices of some axes. A `search` runs once for each combination."""
+
+    model: Model  # it reads every column that any of the candidates reads
+    axes: tuple[Axis, ...] = ()
+    search: Any = None
+
+    @classmethod
+    def of(cls, given: Any, caller: str) -> "CandidateSet":
+        if not isinstance(given, Model | CandidateSet):
+            raise InputError(f"{caller} needs a jl.Model or a candidate set, not {type(given).__name__}.")
+        return cls(given) if isinstance(given, Model) else given
 
     @property
-    def model(self) -> Model:
-        """A model that reads every column that any of the candidates reads."""
-        raise NotImplementedError
+    def subjects(self) -> list[str]:
+        return [one.subject for one in (*self.axes, self.search) if one is not None]
 
-    def lineups(self, model: Model, dataset: Dataset, options: Options) -> Iterator[Lineup]:
-        """The candidates. `model` is `self.model`, settled for the data."""
-        raise NotImplementedError
+    def crossed(self, axis: Any, *, is_search: bool = False) -> "CandidateSet":
+        if axis.subject in self.subjects:
+            raise InputError(f"These candidates already vary {axis.subject}.")
+        if is_search and self.search is not None:
+            raise InputError("Only one parameter's terms can be searched. Use jl.subsets for the other's.")
+        return replace(self, search=axis) if is_search else replace(self, axes=(*self.axes, axis))
+
+    def __repr__(self) -> str:
+        return f"<Candidates of {self.model!r}, varying {' and '.join(self.subjects) or 'nothing'}>"
 
 
-@dataclass(frozen=True, eq=False)
-class Single(CandidateSet):
-    one: Model
-
-    @property
-    def model(self) -> Model:
-        return self.one
-
-    def lineups(self, model: Model, dataset: Dataset, options: Options) -> Iterator[Lineup]:
-        yield Lineup(np.array([""], object), options.batch(model, dataset))
+def each_of(given: Any, caller: str, change: Callable[[CandidateSet], CandidateSet]) -> Any:
+    """Change a model or a candidate set, or each one in a dict or list."""
+    if isinstance(given, Mapping):
+        return {name: each_of(one, caller, change) for name, one in given.items()}
+    if isinstance(given, list | tuple):
+        return [each_of(one, caller, change) for one in given]
+    return change(CandidateSet.of(given, caller))
 
 
 def named_sets(candidates: Any) -> dict[str, CandidateSet]:
@@ -67,11 +79,8 @@ def named_sets(candidates: Any) -> dict[str, CandidateSet]:
         candidates = [candidates]
     if not isinstance(candidates, Mapping | Sequence) or isinstance(candidates, str) or not candidates:
         raise InputError("select needs a dict or list of models, or a candidate set such as jl.subsets(model).")
-    entries = list(candidates.values() if isinstance(candidates, Mapping) else candidates)
-    for entry in entries:
-        if not isinstance(entry, Model | CandidateSet):
-            raise InputError(f"A candidate must be a jl.Model or a candidate set, not {type(entry).__name__}.")
-    sets = [Single(entry) if isinstance(entry, Model) else entry for entry in entries]
+    entries = candidates.values() if isinstance(candidates, Mapping) else candidates
+    sets = [CandidateSet.of(entry, "Each candidate") for entry in entries]
     choices = [
         *([[str(name) for name in candidates]] if isinstance(candidates, Mapping) else []),
         [one.model.name for one in sets],
@@ -79,3 +88,8 @@ def named_sets(candidates: Any) -> dict[str, CandidateSet]:
         [f"{number}: {one.model!r}" for number, one in enumerate(sets)],
     ]
     return dict(zip(next(names for names in choices if len(set(names)) == len(names)), sets))
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or above, not {value!r}.")

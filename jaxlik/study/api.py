@@ -10,11 +10,11 @@ from jaxlik.engine.backend import DeviceChoice
 from jaxlik.engine.memory import require_memory
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
 from jaxlik.fitting.api import Options
+from jaxlik.fitting.methods.covariances import KINDS
 from jaxlik.fitting.progress import Progress
-from jaxlik.fitting.results import KINDS
-from jaxlik.selection.select import CRITERIA
+from jaxlik.selection.criteria import CRITERIA
 from jaxlik.study.population import Limit, find_limits
-from jaxlik.study.replicates import Plan, run
+from jaxlik.study.replicates import Cell, Plan, run
 from jaxlik.study.results import Study
 from jaxlik.study.truth import Truth
 
@@ -31,7 +31,7 @@ def study(
     regressors: Callable[..., Any] | None = None,
     designs: str | Sequence[str] = "redrawn",
     kinds: str | Sequence[str] | None = None,
-    criteria: str | Sequence[str] = ("auto", "tic", "loo", "aic", "bic"),
+    criteria: str | Sequence[str] | None = None,
     level: float = 0.95,
     population: int | None = None,
     cluster: str | None = None,
@@ -39,6 +39,7 @@ def study(
     init: Mapping[str, Any] | None = None,
     starts: int | None = None,
     device: DeviceChoice = None,
+    penalty: Callable[..., Any] | None = None,
 ) -> Study:
     """Fit `candidates` to many samples from `truth`, and compare what the fits say with what is true.
 
@@ -51,12 +52,12 @@ def study(
         sizes: The numbers of rows in a sample.
         regressors: `regressors(rng, n)` returns a dict of columns. In-sample losses and fixed designs need it.
         designs: "redrawn" regressors, "fixed" ones (one draw for each size), or both.
-        kinds: The covariances whose intervals are tried. By default: the fits' own, "sandwich", "model" and "opg".
-        criteria: Names that `select` takes.
+        kinds: The covariances whose intervals are tried. By default all that apply; "conditional" only if fixed.
+        criteria: Names that `select` takes. By default all that apply, but for "cv".
         level: Of the intervals.
         population: The rows from which targets are found. By default 2¹⁹, or 256 samples if that is more.
         cluster, lags: As in `fit`. With either, rows may depend on each other: each sample is one call of `truth`.
-        init, starts, device: As in `fit`.
+        init, starts, device, penalty: As in `fit`.
 
     >>> import jaxlik as jl
     >>> truth = lambda rng, n: {"y": rng.exponential(size=n)}
@@ -76,14 +77,15 @@ def study(
         raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
     if not (cluster is None or isinstance(cluster, str)):
         raise InputError("In a study, cluster is the name of a column that the truth returns.")
-    options = {"init": init, "starts": starts, "seed": seed, "device": device}
-    Options.of(options), Sampling(cluster=cluster, lags=lags)  # both check their values
+    options = Options(init=init, missing="raise", starts=starts, seed=seed, device=device, penalty=penalty)
+    Sampling(cluster=cluster, lags=lags)  # checks them
     rows = max(2**19, 256 * max(lengths)) if population is None else _whole("population", population, 1000)
     source = Truth(truth, regressors, is_dependent=cluster is not None or lags is not None)
-    chosen = _kinds(kinds, cluster, lags), _names("criterion", criteria, CRITERIA)
-    plan = Plan(source, _whole("replicates", replicates, 2), *chosen, level, cluster, lags)
+    kinds = None if kinds is None else _names("covariance", kinds, KINDS)
+    criteria = None if criteria is None else _names("criterion", criteria, CRITERIA)
+    plan = Plan(source, _whole("replicates", replicates, 2), kinds, criteria, level, cluster, lags)
 
-    cells: list = []
+    cells: list[Cell] = []
     shared: list[Limit] | None = None
     with Progress(plan.replicates * len(lengths) * len(designs), "Simulating") as progress:
         for design in designs:
@@ -96,7 +98,7 @@ def study(
                 else:
                     rng = np.random.default_rng([seed, len(DESIGNS)])
                     limits = shared = shared or find_limits(source, candidates, rng, rows, 1, None, options)
-                numbers = sum(one.beta.size * (2 + len(plan.kinds)) + 16 * len(one.beta) for one in limits)
+                numbers = sum(one.beta.size * (2 + len(KINDS)) + 16 * len(one.beta) for one in limits)
                 require_memory(16.0 * plan.replicates * numbers, f"The results of {plan.replicates:,} replicates")
                 cells.append(run(plan, limits, third, n, fixed, progress))
     result = Study(cells, plan.replicates, level, seed)
@@ -117,11 +119,3 @@ def _names(what: str, given: str | Sequence[str], known: Sequence[str]) -> tuple
         if name not in known:
             raise InputError(f"There is no {what} {name!r}. {did_you_mean(name, known)}")
     return names
-
-
-def _kinds(given: str | Sequence[str] | None, cluster: str | None, lags: int | None) -> tuple[str, ...]:
-    own = "cluster" if cluster is not None else "sandwich" if lags is None else "hac"
-    kinds = _names("covariance", (own, "sandwich", "model", "opg") if given is None else given, KINDS)
-    for kind in {"cluster", "hac"} & set(kinds) - {own}:
-        raise InputError(f"The {kind!r} covariance needs a study with {'lags' if kind == 'hac' else 'cluster'}=.")
-    return kinds

@@ -1,7 +1,5 @@
 """The targets, from one very large sample. Its independent folds give their Monte Carlo errors."""
 
-import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +7,17 @@ import numpy as np
 
 from jaxlik.data.dataset import Dataset
 from jaxlik.engine.solver import Status
-from jaxlik.errors import FitWarning, InputError
+from jaxlik.errors import InputError
+from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.messages import STATUS_NAMES, message
-from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
-from jaxlik.selection.candidates import Lineup, named_sets
-from jaxlik.selection.select import select
+from jaxlik.selection.candidates import named_sets
+from jaxlik.selection.contest import Contest
+from jaxlik.selection.lineup import Lineup
+from jaxlik.selection.normalisation import require_normalised
 from jaxlik.study.passes import Expansion, Losses, rebound
 from jaxlik.study.truth import Columns, Truth
 
@@ -59,32 +59,32 @@ def find_limits(
     rows: int,
     n: int,
     design: Columns | None,
-    options: Mapping[str, Any],
+    options: Options,
 ) -> list[Limit]:
     """Fit the candidates to about `rows` rows: samples of n, at the regressors `design` if those are fixed."""
     for one in named_sets(candidates).values():
         if not one.model.density.rowwise:
             raise InputError(f"A study needs a density of one row, and {one.model.name} has rowwise=False.")
+        if one.search is not None:
+            raise InputError("A study needs the same candidates in every replicate, so it cannot take a search.")
     samples = truth.draw(rng, FOLDS * max(-(-rows // (FOLDS * n)), 2), n, design)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FitWarning)  # any failure is an error below
-        selection = select(candidates, samples.long(), criterion="tic", missing="raise", **options)
-    variables = list(selection._dataset.columns)
+    contest = Contest.of(candidates, samples.long(), options)
+    field = contest.run(contest.criterion("tic", folds=2))
+    require_normalised(field)
     copies = [samples]
     if truth.regressors is not None:
         copies.append(truth.draw(rng, *samples.shape, samples.regressors))
-    datasets = [one.regrouped(FOLDS).dataset(variables) for one in copies]
+    datasets = [one.regrouped(FOLDS).dataset(list(field.dataset.columns)) for one in copies]
     unit = n if truth.is_dependent else 1
-    pairs = zip(selection._lineups, selection._solutions)
-    return [_limit(lineup, solution, datasets, unit, is_fixed=design is not None) for lineup, solution in pairs]
+    return [_limit(lineup, datasets, unit, is_fixed=design is not None) for lineup in field.lineups]
 
 
-def _limit(lineup: Lineup, solution: Solution, datasets: list[Dataset], unit: int, *, is_fixed: bool) -> Limit:
-    outcome, layout = solution.outcome, lineup.batch.layout
-    for candidate in np.flatnonzero(outcome.status > Status.BOUNDARY):
+def _limit(lineup: Lineup, datasets: list[Dataset], unit: int, *, is_fixed: bool) -> Limit:
+    outcome, layout = lineup.solution.outcome, lineup.batch.layout
+    for candidate in np.flatnonzero(outcome.status > Status.BOUNDARY).tolist():
         raise InputError(
             f"{lineup.labels[candidate]!r} has no target: its fit to {outcome.n[candidate]:,.0f} rows of the truth is "
-            f"{STATUS_NAMES[outcome.status[candidate]]}. {message(solution, candidate, name_rows=False)}"
+            f"{STATUS_NAMES[outcome.status[candidate]]}. {message(lineup.solution, candidate, name_rows=False)}"
         )
     binding = layout.binding
     binding.on({name: one.labels[:2] for name, one in binding.dataset.columns.items()}, binding.columns)  # or refuses
@@ -108,7 +108,7 @@ def _limit(lineup: Lineup, solution: Solution, datasets: list[Dataset], unit: in
             matrix = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0).reshape(len(flat), *both.shape[1:])
             matrix = layout.slopes_to_reported(flat, layout.slopes_to_reported(flat, matrix).swapaxes(1, 2))
             found[name] = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0)
-    lineup = replace(lineup, batch=replace(lineup.batch, checks_leverage=True))
+    lineup = replace(lineup, batch=replace(lineup.batch, checks_leverage=True), found=None)
     return Limit(lineup, beta, outcome.is_active, is_moving, expansion, layout.to_reported(beta, inverse), found)
 
 

@@ -1,0 +1,106 @@
+"""Candidate sets bound to data: fit them all, on those rows or on a resample of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlik.data.binding import prepare
+from jaxlik.data.dataset import Dataset
+from jaxlik.errors import InputError
+from jaxlik.fitting.api import Options
+from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.progress import Progress
+from jaxlik.fitting.solve import solve
+from jaxlik.model.model import Model
+from jaxlik.selection.candidates import Choices, named_sets
+from jaxlik.selection.comparable import check_comparable
+from jaxlik.selection.criteria import Criterion
+from jaxlik.selection.lineup import Field, Lineup
+from jaxlik.selection.resampling import Resample
+
+_KEPT_CELLS = 2**20  # members × rows, over all candidates, up to which tiles are kept for later questions
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Candidates that can share a batch. `base` has one member for each source."""
+
+    name: str
+    base: Batch
+    axes: Sequence[Choices]
+    search: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    plans: Sequence[Plan]
+    seed: int
+
+    @classmethod
+    def of(cls, candidates: Any, data: Any, options: Options, by: Any = None, over: Any = None) -> "Contest":
+        sets = named_sets(candidates)
+        models, dataset = prepare([one.model for one in sets.values()], data, options.sampling(by, over))
+        if options.init is not None and not isinstance(options.init, Mapping):
+            raise InputError("init maps a parameter's name to its start, as in init={'scale': 2.0}.")
+        for name in options.init or ():
+            if not any(_has(model, name) for model in models):
+                raise InputError(f"init names {name!r}, which is not a parameter of any candidate.")
+        plans = []
+        for (name, one), model in zip(sets.items(), models):
+            own = replace(options, init={key: x for key, x in (options.init or {}).items() if _has(model, key)})
+            plans += [Plan(name, *found, one.search) for found in _spelt_out(model, one.axes, dataset, own)]
+        check_comparable({plan.name: plan.base.layout.binding for plan in plans})
+        return cls(plans, options.seed)
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.plans[0].base.dataset
+
+    @property
+    def models(self) -> list[Model]:
+        return [plan.base.layout.model for plan in self.plans]
+
+    def criterion(self, given: Any, folds: int) -> Criterion:
+        paths = [replace(plan.base, penalty=x.penalty) for plan in self.plans for x in plan.axes if x.penalty]
+        return Criterion.of(given, [*(plan.base for plan in self.plans), *paths], folds, self.seed)
+
+    def on(self, resample: Resample) -> "Contest":
+        """The same candidates, with each of the resample's pieces as a source."""
+        sources = np.arange(len(resample.parents))
+        moved = lambda base: resample.moved(base.take(resample.parents), sources)
+        return replace(self, plans=[replace(plan, base=moved(plan.base)) for plan in self.plans])
+
+    def run(self, criterion: Criterion, progress: Progress | None = None) -> Field:
+        """Fit everything. The criterion steers the searches."""
+        steps = []
+        for plan in self.plans:
+            base = replace(plan.base, checks_leverage=criterion.name == "auto")
+            steps.append((Lineup.crossing if plan.search is None else plan.search.on)(plan.name, base, plan.axes))
+        batches = [one.batch for one in steps if isinstance(one, Lineup)]
+        keep = len(steps) == 1 or sum(batch.lengths.sum() for batch in batches) <= _KEPT_CELLS
+        with progress or Progress(sum(map(len, batches))) as progress:
+            steps = [
+                replace(x, found=solve(x.batch, progress, keep=keep)) if isinstance(x, Lineup) else x for x in steps
+            ]
+        return Field([one if isinstance(one, Lineup) else one.run(criterion) for one in steps])
+
+
+def _spelt_out(model: Model, axes: Sequence[Any], dataset: Dataset, options: Options) -> Iterator[tuple[Batch, list]]:
+    """One batch and its choices, or several where an axis changes the likelihood itself."""
+    base = options.batch(model, dataset)
+    choices = [one if isinstance(one, Choices) else one.choices(base) for one in axes]
+    position = next((i for i, one in enumerate(choices) if not one.is_batched), None)
+    if position is None:
+        yield base, choices
+        return
+    labels, edit = choices[position].labels, choices[position].edit
+    assert edit is not None
+    for choice in range(len(labels)):
+        settled = [*axes[:position], Choices(labels[choice : choice + 1]), *axes[position + 1 :]]
+        yield from _spelt_out(edit(model, choice), settled, dataset, options)
+
+
+def _has(model: Model, name: str) -> bool:
+    return name.partition(".")[0].partition("[")[0] in model.parameters

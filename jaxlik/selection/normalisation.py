@@ -1,0 +1,141 @@
+"""Check numerically that a fitted density integrates to 1."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlik.engine.backend import padded
+from jaxlik.engine.solver import Status
+from jaxlik.errors import InputError
+from jaxlik.fitting.api import Options
+from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.evaluate import evaluate
+from jaxlik.fitting.results import Results
+from jaxlik.fitting.solve import Solution
+from jaxlik.fitting.tracing import Query
+from jaxlik.inference.mass import POINTS, total_mass
+from jaxlik.model.density import Density, call
+from jaxlik.selection.contest import Contest
+from jaxlik.selection.lineup import Field
+from jaxlik.selection.resampling import Piece, Resample
+
+_TOLERANCE = 1e-3
+_PROBES = 4  # rows, of one fit or of several
+_ANCHORS = 64  # responses that show where the mass is
+_MOST_CHECKS = 8  # of lineups that share a function
+
+
+@dataclass(frozen=True)
+class DensityCheck:
+    """The total probability at the row where it is furthest from 1. It lies between `low` and `high`."""
+
+    ok: bool
+    total: float
+    low: float
+    high: float
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def check_density(model: Any, data: Any = None, **options: Any) -> DensityCheck:
+    """Whether a density integrates, or sums, to 1 over its declared support, at a few rows of a fit.
+
+    Give a `Fit` or `Fits`, or a model with its data and any options of `fit`. A censored model is checked as it is
+    before censoring. `ok` is False only if the total is surely more than 0.001 from 1.
+    """
+    if isinstance(model, Results):
+        solution = model._solution
+    else:
+        contest = Contest.of([model], data, Options.of(options))
+        solution = contest.run(contest.criterion("tic", 2)).lineups[0].solution
+    if obstacle := _obstacle(solution):
+        raise InputError(f"{solution.batch.layout.model.name} cannot be checked: {obstacle}.")
+    return _check(solution)
+
+
+def require_normalised(field: Field) -> None:
+    checked: list[Any] = []
+    for lineup in field.lineups:
+        density = lineup.batch.layout.model.density
+        if density.normalised or checked.count(density.logpdf) >= _MOST_CHECKS or _obstacle(lineup.solution):
+            continue
+        checked.append(density.logpdf)
+        if not (result := _check(lineup.solution)):
+            raise InputError(f"The candidate {lineup.labels[0]!r} cannot be compared with others. {result.message}")
+
+
+def _before_censoring(density: Density) -> Density:
+    return getattr(density, "uncensored", density)
+
+
+def _obstacle(solution: Solution) -> str:
+    binding = solution.batch.layout.binding
+    density = _before_censoring(binding.model.density)
+    reasons = {
+        "it declares no support. Give one in jl.Density(support=...)": density.domain is None,
+        "it reads whole columns": not density.rowwise,
+        "its response is not one number": binding.row_types[binding.model.response][0] != (),
+        "it does its own censoring": bool(density.censoring),
+        "the fit has no verified maximum": not (solution.outcome.status <= Status.BOUNDARY).any(),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def _check(solution: Solution) -> DensityCheck:
+    status, model = solution.outcome.status, solution.batch.layout.model
+    # At an edge a plainly written density may have lost its digits, so interior maxima come first.
+    members = np.flatnonzero(status == status.min())
+    members = members[np.linspace(0, len(members) - 1, _PROBES).astype(int)]
+    batch, density = replace(solution.batch.take(members), pinned=None, starts=1), _before_censoring(model.density)
+    support, beta = density.domain, np.nan_to_num(solution.outcome.beta[members])
+    assert support is not None
+    if (levels := batch.layout.binding.columns[model.response].levels) is not None:
+        support = replace(support, high=len(levels) - 1)
+
+    wholes = [Piece.whole(batch.dataset, source) for source in batch.source]
+    spaced = lambda piece, count: piece.rows[np.linspace(0, len(piece.rows) - 1, count).astype(int)]
+    anchors = _columns(_on_rows(batch, [spaced(piece, _ANCHORS) for piece in wholes]))[model.response]
+    rows = [spaced(piece, _PROBES)[probe] for probe, piece in enumerate(wholes)]
+    batch = _on_rows(batch, [np.full(POINTS, row) for row in rows])
+    values = {name: one.argument() for name, one in model.fixed.items()} | _columns(batch)
+    values |= {name: one[:, None] for name, one in batch.constants.items() if one.ndim == 1}
+    response, query = values[model.response], Query(density.logpdf, takes_response=False)
+
+    def logpdf(points: np.ndarray) -> np.ndarray:
+        count = points.shape[1]
+        points = points[:, padded(np.arange(count), POINTS)]
+        points = points.astype(response.dtype) if support.kind == "discrete" else points
+        found = evaluate(batch, query, beta, [points])
+        for test in density.requires.values():
+            found = np.where(call(test, values, points), found, -np.inf)
+        return found[:, :count]
+
+    with np.errstate(all="ignore"):
+        low, total, high = total_mass(logpdf, response[:, 0].astype(float), anchors.astype(float), support)
+    excess = np.maximum(low - 1, 1 - high)
+    is_ok = not (excess > _TOLERANCE).any()
+    worst = int(np.nan_to_num(np.abs(total - 1) if is_ok else excess).argmax())
+    verb = "sums" if support.kind == "discrete" else "integrates"
+    amount = f"{total[worst]:.4g}" if np.isfinite(high[worst]) and high[worst] < 2 * low[worst] else "an unknown total"
+    amount = f"over {low[worst]:.4g}" if amount.startswith("an") and low[worst] > 1 else amount
+    message = f"At the fit, {model.name} {verb} to {amount} in row {solution.batch.dataset.position(rows)[worst]}."  # type: ignore[arg-type]
+    if not is_ok:
+        message += (
+            " Has it dropped a constant? If it holds on only part of its declared support, return -inf elsewhere. "
+            "jl.Density(normalised=True) skips this check."
+        )
+    return DensityCheck(is_ok, float(total[worst]), float(low[worst]), float(high[worst]), message)
+
+
+def _on_rows(batch: Batch, rows: list[np.ndarray]) -> Batch:
+    """Each member on some rows of its own source, equally many."""
+    resample = Resample.of(batch.dataset, [Piece(source, some) for source, some in zip(batch.source, rows)])
+    return resample.moved(batch, np.arange(len(batch)))
+
+
+def _columns(batch: Batch) -> dict[str, np.ndarray]:
+    columns = batch.layout.binding.inputs(batch.source, True).columns
+    return {name: one.reshape(len(batch), -1, *one.shape[2:]) for name, one in columns.items()}

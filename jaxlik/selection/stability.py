@@ -1,0 +1,57 @@
+"""How often each candidate wins on bootstrap samples."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlik.fitting.progress import Progress
+from jaxlik.selection.candidates import check_whole
+from jaxlik.selection.contest import Contest
+from jaxlik.selection.criteria import Criterion
+from jaxlik.selection.ranking import Ranking
+from jaxlik.selection.resampling import Piece, Resample, in_groups, need_rows, replicate
+
+
+def frequencies(contest: Contest, ranking: Ranking, criterion: Criterion, replicates: int, seed: int) -> Any:
+    """A row for each candidate that ever wins, and for the winner. A candidate of None counts samples with none."""
+    import pandas as pd
+
+    check_whole("replicates", replicates, 1)
+    check_whole("seed", seed, 0)
+    need_rows(contest.models, "The bootstrap")
+    dataset, field, sources = contest.dataset, ranking.field, np.flatnonzero(ranking.has_winner)
+    members = np.bincount(field.source) * ranking.has_winner
+    wins = Counter(dict.fromkeys(zip(sources, field.labels[field.candidate[ranking.first[sources]]]), 0))
+    wins.update({(source, None): replicates for source in np.flatnonzero(~ranking.has_winner)})
+    # Copies of one row in different folds would let a candidate see the rows that it is tested on.
+    ties_copies = criterion.name == "cv" and dataset.cluster is None and dataset.lags is None
+
+    def samples() -> Iterator[tuple[Piece, ...]]:
+        for source in sources:
+            whole, rng = Piece.whole(dataset, source), np.random.default_rng(seed)
+            for _ in range(replicates):
+                piece = replicate(whole, dataset.lags, rng)
+                if ties_copies and piece.count is None:
+                    piece = piece._replace(cluster=np.unique(piece.rows, return_inverse=True)[1])
+                elif criterion.name == "cv" and dataset.cluster is not None:
+                    piece = piece._replace(cluster=np.unique(dataset.cluster[piece.rows], return_inverse=True)[1])
+                yield (piece,)
+
+    with Progress(int(members.sum()) * replicates, "Resampling") as progress:
+        for group in in_groups(samples(), members):
+            resample = Resample.of(dataset, [piece for (piece,) in group])
+            if dataset.keys is not None:
+                resample = replace(resample, dataset=replace(resample.dataset, keys=dataset.keys[resample.parents]))
+            again = contest.on(resample)
+            rule = criterion if criterion.name == "custom" else again.criterion(criterion.name, criterion.folds)
+            found = Ranking.of(again.run(rule, progress), rule)
+            labels = found.field.labels[found.field.candidate[found.first]]
+            labels[~found.has_winner] = None
+            wins.update(zip(resample.parents, labels))
+    rows = sorted(wins, key=lambda pair: (pair[0], -wins[pair]))
+    columns = {} if dataset.keys is None else {"key": dataset.keys[[source for source, _ in rows]]}
+    columns["candidate"] = np.array([label for _, label in rows], object)
+    return pd.DataFrame(columns | {"frequency": np.array([wins[pair] for pair in rows]) / replicates})
