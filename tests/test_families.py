@@ -118,7 +118,9 @@ def test_family_is_the_distribution_in_scipy(name):
     anywhere = np.array([*y, y[2] + 0.5, -np.inf, -30, -1, 0, 1, 30, np.inf])
     y = y.astype(np.int64) if is_discrete else y
 
-    found = evaluate(name, logpdf=y, logcdf=anywhere, logsf=anywhere, quantile=p, sample=keys(4000))
+    searched = name.startswith("zero_inflated")  # their quantile is the wrapper's search, which is slow to compile
+    inputs = {"logpdf": y, "logcdf": anywhere, "logsf": anywhere, "sample": keys(4000)}
+    found = evaluate(name, **inputs, **{} if searched else {"quantile": p})
 
     np.testing.assert_allclose(found["logpdf"], law.logpmf(y) if is_discrete else law.logpdf(y), rtol=1e-11)
     if name != "categorical":

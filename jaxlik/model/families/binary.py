@@ -15,7 +15,7 @@ from jaxlik.errors import InputError, did_you_mean
 from jaxlik.model.density import Density, Function
 from jaxlik.model.families.assembly import Option, Tails, density, family
 from jaxlik.model.families.draws import binomial_count
-from jaxlik.model.families.starts import Regress, Start, average, average_product
+from jaxlik.model.families.starts import Regress, Start, average, average_product, compact
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed, fixed, unit
 
@@ -77,7 +77,9 @@ def _bernoulli_start(y: np.ndarray, regress: Regress) -> Start:
     share = np.clip(average(y), 0.5 / y.shape[1], 1 - 0.5 / y.shape[1])
     centre, variance = scipy.special.logit(share), share * (1 - share)
     z = centre + (y - share) / variance
-    fitted = regress("prob", z)
+    fitted = compact(regress("prob", z))
+    if fitted.shape[1] == 1:
+        return {"prob": share}
     residual = z - fitted
     explained = np.clip(1 - variance * average_product(residual, residual), 0, 0.75)
     change = (fitted - (centre + explained * (0.5 - share) / variance)) / (1 - explained)

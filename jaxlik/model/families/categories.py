@@ -57,7 +57,7 @@ def _with_baseline(log_odds: Array) -> Array:
 def _categorical(y: Array, log_odds: Array) -> Array:
     # The loops are unrolled because XLA is several times slower on a short trailing axis.
     scores = [0.0, *log_odds]
-    top, best = 0, scores[0]
+    top, best = jnp.asarray(0), scores[0]
     for level, score in enumerate(scores[1:], 1):
         top, best = jnp.where(score > best, level, top), jnp.where(score > best, score, best)
     # Leaving the likeliest level out of the sum keeps a probability near 1 exact, which detects separation.

@@ -77,4 +77,6 @@ _SKEW_NORMAL = density(
     mean=_skew_normal_mean,
     sample=_skew_normal_sample,
     start=_skew_normal_start,
+    # The solver cannot cross shape = 0, and censoring or truncation can give the start the wrong sign.
+    starts=8,
 )

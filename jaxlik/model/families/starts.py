@@ -10,7 +10,8 @@ Start = dict[str, np.ndarray]
 
 def average(values: np.ndarray) -> np.ndarray:
     """Each member's mean, (members, 1)."""
-    return values.mean(axis=1, keepdims=True)
+    # NumPy's own reductions are several times slower on short rows.
+    return np.einsum("mr->m", values, dtype=float)[:, None] / values.shape[1]
 
 
 def average_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -18,9 +19,14 @@ def average_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.einsum("mr,mr->m", a, b)[:, None] / a.shape[1]
 
 
+def compact(fitted: np.ndarray) -> np.ndarray:
+    """Fitted values as (members, 1) if they are one number repeated, so that later work on them is done once."""
+    return fitted[:, :1] if fitted.strides[1] == 0 else fitted
+
+
 def location_and_spread(name: str, z: np.ndarray, regress: Regress) -> tuple[np.ndarray, np.ndarray]:
     """The least-squares fit of z on the formula of `name`, and the residuals' root mean square, (members, 1)."""
-    fitted = regress(name, z)
+    fitted = compact(regress(name, z))
     residual = z - fitted
     return fitted, np.sqrt(average_product(residual, residual))
 
@@ -28,7 +34,9 @@ def location_and_spread(name: str, z: np.ndarray, regress: Regress) -> tuple[np.
 def positive_mean(name: str, y: np.ndarray, regress: Regress) -> tuple[np.ndarray, np.ndarray]:
     """Each row's mean μ under a log link, and the average of log(μ / y), (members, 1)."""
     log_y, overall = np.log(y), average(y)
-    fitted = regress(name, log_y)
+    fitted = compact(regress(name, log_y))
+    if fitted.shape[1] == 1:
+        return overall, np.log(overall) - average(log_y)
     mean = np.exp(fitted)
     factor = average(y / mean)
     # Very skewed data have wild logs. The fit is kept only if its gamma likelihood beats a constant mean's.
@@ -52,15 +60,20 @@ def count_mean(y: np.ndarray, regress: Regress) -> np.ndarray:
     """
     overall = np.maximum(average(y), 0.1 / y.shape[1])
     z = np.log(y + 0.5)
-    z = (z - average(z)) / np.maximum(average(y > 0), 0.02) + np.log(overall)
-    mean = np.minimum(np.exp(regress("mean", z)), y.max(axis=1, keepdims=True) + 0.5)
+    z -= average(z)
+    z /= np.maximum(average(y > 0), 0.02)
+    z += np.log(overall)
+    fitted = compact(regress("mean", z))
+    if fitted.shape[1] == 1:
+        return overall
+    mean = np.minimum(np.exp(fitted), y.max(axis=1, keepdims=True) + 0.5)
     return mean * (overall / average(mean))
 
 
 def count_size(y: np.ndarray, mean: np.ndarray, weight: np.ndarray | float = 1.0) -> np.ndarray:
     """The negative binomial size, (members, 1), from E[(y − μ)² − y] = μ² / size."""
     weight = weight / (1 + mean) ** 2
-    dispersion = average_product(weight, (y - mean) ** 2 - y) / average_product(weight, mean * mean)
+    dispersion = average(weight * ((y - mean) ** 2 - y)) / average(weight * mean * mean)
     return 1 / np.maximum(dispersion, 0.05 / (1 + average(mean)))
 
 
@@ -81,7 +94,7 @@ def resistant_location(name: str, y: np.ndarray, regress: Regress) -> tuple[np.n
 
 def excess_scale_and_index(name: str, y: np.ndarray, regress: Regress, least: float) -> tuple[np.ndarray, np.ndarray]:
     """The scale of each row and the shape, at least `least`, of a generalised Pareto distribution."""
-    unit = np.exp(regress(name, np.log(y)))
+    unit = np.exp(compact(regress(name, np.log(y))))
     ordered = np.sort(y / unit, axis=1)
     mean, spread, _ = l_moments(ordered)
     middle, upper = ordered[:, y.shape[1] // 2, None], ordered[:, 3 * y.shape[1] // 4, None]

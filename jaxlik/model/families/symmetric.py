@@ -19,6 +19,7 @@ from jaxlik.model.families.starts import (
     Start,
     average,
     average_product,
+    compact,
     location_and_spread,
     median,
     resistant_location,
@@ -164,19 +165,25 @@ def _student_t_sample(key: Array, loc: Array, scale: Array, df: Array) -> Array:
 
 def _student_t_start(y: np.ndarray, regress: Regress) -> Start:
     """Roughly fit a t with 4 degrees of freedom, and read df from how heavy the tails look under that fit."""
-    loc = regress("loc", y)
+    loc = compact(regress("loc", y))
     residual = y - loc
-    width = 7 * average(np.sqrt(np.abs(residual))) ** 4  # 4 scale²
+    # Two arrays are reused throughout: allocating them would cost more than the arithmetic.
+    weight = np.abs(residual)
+    width = 7 * average(np.sqrt(weight, out=weight)) ** 4  # 4 scale²
     for is_last in (False, False, True):
-        weight = width / (width + residual * residual)
+        np.square(residual, out=weight)
+        weight += width
+        np.divide(width, weight, out=weight)
         mean, square = average(weight), average_product(weight, weight)
         # Newton steps in log width, towards the mean weight of 4/5 that the maximum has, and in loc.
         step = np.clip(np.log(4 * (1 - mean) / mean) * mean * (1 - mean) / (mean - square), -3, 3)
         width = width * np.exp(step)
         if not is_last:
-            loc = regress("loc", loc + weight * residual / np.maximum(2 * square - mean, mean / 2))
-            residual = y - loc
-    heaviness = -average(np.log(weight)) - step * (1.2 - mean) / 2
+            weight *= residual
+            weight *= 1 / np.maximum(2 * square - mean, mean / 2)
+            loc = compact(regress("loc", np.add(weight, loc, out=weight)))
+            np.subtract(y, loc, out=residual)
+    heaviness = -average(np.log(weight, out=weight)) - step * (1.2 - mean) / 2
     known, inverse_dfs, log_widths = _t_table()
     scale = np.sqrt(width / np.exp(np.interp(heaviness, known, log_widths)))
     return {"loc": loc, "scale": scale[:, 0], "df": 1 / np.interp(heaviness, known, inverse_dfs)[:, 0]}
