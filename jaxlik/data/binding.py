@@ -1,8 +1,10 @@
 """A model's columns and designs, evaluated and checked on a data set."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from jaxlik.data import formulas
 from jaxlik.data.dataset import Dataset, Part, Sampling, read_dataset
 from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression
+from jaxlik.data.files import EXTENSIONS
 from jaxlik.data.tables import Column, Table, as_factor, is_all_finite
 from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import arguments_of, call
@@ -52,12 +55,20 @@ def variables_of(model: Model, names: Collection[str]) -> list[str]:
 
 def prepare(models: Iterable[Model], data: Any, sampling: Sampling) -> tuple[list[Model], Dataset]:
     """The settled models, and the rows that are complete for all of them."""
-    table = Table(data)
-    names = list(dict.fromkeys([*table.names, *(sampling.over or ())]))
+    if isinstance(data, str | os.PathLike):
+        from jaxlik.data import parquet, stream  # these load pyarrow
+
+        if not Path(data).expanduser().is_dir() and Path(data).suffix.lower() in set(EXTENSIONS) - {".parquet"}:
+            raise InputError(f"Only Parquet is read in place. Pass jl.read_table({str(data)!r}) instead.")
+        source = parquet.ParquetSource.open(data)
+        stored, read = source.schema.names, partial(stream.read_parquet, source)
+    else:
+        table = Table(data)
+        stored, read = table.names, partial(read_dataset, table)
+    names = list(dict.fromkeys([*stored, *(sampling.over or ())]))
     models = [settled(model, names, sampling.names) for model in models]
     variables = [name for model in models for name in variables_of(model, names)]
-    is_whole = not all(model.density.rowwise for model in models)
-    return models, read_dataset(table, variables, sampling, is_whole=is_whole)
+    return models, read(variables, sampling, is_whole=not all(model.density.rowwise for model in models))
 
 
 class Inputs(NamedTuple):
@@ -79,10 +90,20 @@ class Binding:
     offsets: Mapping[str, Expression]  # by parameter
     designs: Mapping[str, Design]  # by parameter
     shared: dict[Encoder, Encoded] = field(default_factory=dict)  # the values of those that do not read `over`
+    sample: "Binding | None" = None  # of rows that are not in memory
 
     @classmethod
     def of(cls, model: Model, dataset: Dataset) -> "Binding":
         """Learn factor levels and the state of transforms from `dataset`."""
+        if (rows := getattr(dataset, "sample", None)) is not None:
+            sample = cls.of(model, rows)
+            for one in sample.shared:
+                if not one.is_rowwise or (isinstance(one, Design) and _learnt_transforms(one)):
+                    raise InputError(
+                        f"In {one.text!r} a transform depends on all rows, which are read a block at a time. Write it "
+                        "with constants, as in I(x - 40)."
+                    )
+            return replace(sample, dataset=dataset, shared={}, sample=sample)
         names = [*dataset.columns, *dataset.over]
         shared: dict[Encoder, Encoded] = {}
 
@@ -134,11 +155,13 @@ class Binding:
         variables = [name for encoder in encoders for name in encoder.variables]
         is_whole = not self.model.density.rowwise
         dataset = read_dataset(Table(data), variables, sampling or Sampling(), is_whole=is_whole)
-        return replace(self, dataset=dataset, columns=columns, shared={})
+        return replace(self, dataset=dataset, columns=columns, shared={}, sample=None)
 
     @cached_property
     def row_types(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and type of one row of each column argument."""
+        if self.sample is not None:
+            return self.sample.row_types
         part = self.dataset.part(np.zeros(1, int)) if self.dataset.over else None
         arrays = {}
         for name, one in self.columns.items():
@@ -181,7 +204,8 @@ class Binding:
             for label, values in zip(design.names, encoded.arrays):
                 checks.finite(design, label, values)
         self._check_support(checks, columns)
-        checks.sizes()
+        if not self.dataset.is_block:
+            checks.sizes()
         present = {
             (design, factor): found
             for design, encoded in designs.items()
@@ -211,12 +235,14 @@ def _reads_over(dataset: Dataset, variables: Iterable[str]) -> bool:
     return any(name in dataset.over for name in variables)
 
 
+def _learnt_transforms(design: Design) -> list[str]:
+    """Those, such as center(x), that keep something of the data that they first met."""
+    return [] if design.spec is None else [name for name, state in design.spec.transform_state.items() if state]
+
+
 def _has_state_of_over(design: Design, dataset: Dataset) -> bool:
     """Whether the design learnt levels or a transform's state from a column that differs by member."""
-    if design.spec is None:
-        return False
-    learnt = [*design.levels, *(name for name, state in design.spec.transform_state.items() if state)]
-    texts = [text for text in learnt if text not in dataset.columns]
+    texts = [text for text in [*design.levels, *_learnt_transforms(design)] if text not in dataset.columns]
     return any(_reads_over(dataset, formulas.expression_variables(text, dataset.over, ())) for text in texts)
 
 
@@ -249,7 +275,7 @@ def _response_levels(model: Model, response: Expression, dataset: Dataset, colum
 
 
 def _levels_present(dataset: Dataset, part: Part, codes: np.ndarray, levels: int) -> np.ndarray | None:
-    if not dataset.is_grouped and part.count is None:
+    if dataset.is_block or (not dataset.is_grouped and part.count is None):
         return None
     is_present = np.zeros((len(part.lengths), levels), bool)
     source, codes, count = np.broadcast_arrays(

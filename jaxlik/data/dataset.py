@@ -106,6 +106,8 @@ class Dataset:
     cluster: np.ndarray | None = None  # codes from 0 within each source
     cluster_labels: Column | None = None
     lags: int | None = None
+    weight_unit: float | None = None  # what sampling weights are divided by, if not each source's own mean
+    is_block: bool = False  # whether these rows are only a part of their source
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -143,6 +145,8 @@ class Dataset:
         part = Part(rows, self.lengths[sources], is_ragged, over, count, weight, cluster)
         if weight is None:
             return part
+        if self.weight_unit is not None:
+            return part._replace(weight=weight / self.weight_unit)
         means = part.total(weight if count is None else weight * count) / np.maximum(part.sizes, 1e-300)
         is_shared = not part.is_ragged and len(weight) == 1 and (count is None or len(count) == 1)
         return part._replace(weight=weight / part.spread(np.where(means > 0, means, 1.0)[: 1 if is_shared else None]))
@@ -251,14 +255,20 @@ def _complete_rows(columns: Mapping[str, Column], total: int, missing: str, is_w
     if not gaps:
         return None
     is_complete = ~np.logical_or.reduce(list(gaps.values()))
-    counts = listing((f"{name}: {gap.sum():,}" for name, gap in gaps.items()), 30)
-    text = f"{total - is_complete.sum():,} of {total:,} rows have missing values ({counts})."
+    by_column = {name: int(gap.sum()) for name, gap in gaps.items()}
+    report_missing(total - int(is_complete.sum()), total, by_column, missing, is_whole=is_whole)
+    return is_complete
+
+
+def report_missing(count: int, total: int, by_column: Mapping[str, int], missing: str, *, is_whole: bool) -> None:
+    """Warn that `count` rows are left out, or refuse to leave them out."""
+    counts = listing((f"{name}: {number:,}" for name, number in by_column.items()), 30)
+    text = f"{count:,} of {total:,} rows have missing values ({counts})."
     if is_whole or missing == "raise":
         raise InputError(f"{text} {_why_not_dropped(is_whole)}")
-    if not is_complete.any():
+    if count == total:
         raise InputError(text)
     warn(f"{text} They are left out.", DataWarning)
-    return is_complete
 
 
 def _check_role(role: str, name: str, columns: Mapping[str, Column], over: Mapping[str, Any]) -> None:

@@ -155,6 +155,10 @@ class Problem:
 
     def _total(self, kernel: Kernel, arrays: tuple, *, is_resident: bool) -> Array:
         """(m, F): a kernel's (entries, F) results, added up over each member's tiles."""
+        own = lambda: self._own_total(kernel, arrays, is_resident)
+        return own() if self.rows.combine is None else self.rows.combine(lambda: np.asarray(own()))
+
+    def _own_total(self, kernel: Kernel, arrays: tuple, is_resident: bool) -> Array:
         blocks, total = self._blocks(), None
         size, entries = len(blocks[0][0]), sum(real for _, _, real in blocks)
         for _, block, _, result in self._launch(kernel, arrays, blocks):
@@ -169,7 +173,7 @@ class Problem:
         if not is_resident and entries > len(self):
             owner = self.rows.entries(self.source)[1]
             total = np.add.reduceat(total, np.flatnonzero(np.diff(owner, prepend=-1)), axis=0)  # type: ignore[arg-type]
-        return total if self.rows.combine is None else self.rows.combine(np.asarray(total))
+        return total
 
     def resident_sums(self, phi: Array, order: Order) -> Sums:
         """One pass at φ, on arrays that are where the solver works, and padded to the backend's length."""
@@ -207,6 +211,9 @@ class Problem:
 
         With a number of `clusters`, the rows of each cluster are added up instead: (m, clusters, ...).
         """
+        return self.rows.combined(lambda: self._own_collection(kernel, phi, arrays, clusters))
+
+    def _own_collection(self, kernel: Kernel, phi: np.ndarray, arrays: tuple, clusters: int | None) -> Any:
         blocks, totals, structure = self._blocks(), [], None
         length = int(self.rows.lengths[self.source].max()) if clusters is None else clusters
         per_member = (self.members.theta(phi), self.members.constants, *arrays)
@@ -229,6 +236,4 @@ class Problem:
                     total[cell] = values
                 elif len(cell):
                     total[cell] += np.add.reduceat(values, starts, axis=0)
-        if clusters is not None and self.rows.combine is not None:
-            totals = [self.rows.combine(total) for total in totals]
         return jax.tree.unflatten(structure, [one.reshape(len(self), length, *one.shape[1:]) for one in totals])

@@ -15,6 +15,7 @@ import numpy as np
 from jaxlik.engine.backend import Backend, aligned_empty, padded, power_of_two, take_rows
 from jaxlik.engine.likelihood import Tile
 from jaxlik.engine.linalg import Array
+from jaxlik.errors import InputError
 
 
 class Tiling(NamedTuple):
@@ -74,7 +75,8 @@ class Rows:
     lengths: np.ndarray  # (sources,) rows, counted or not
     tiling: Tiling
     first: np.ndarray | None = None  # (sources + 1,) where each ragged source's pieces begin
-    combine: Callable[[np.ndarray], np.ndarray] | None = None  # adds sums across processes that hold other rows
+    combine: Callable[[Callable[[], Any]], Any] | None = None  # computes sums and adds those of other processes
+    pilot: "Rows | None" = None  # a sample of rows that are read afresh for each pass
 
     @classmethod
     def of(cls, sample: Sample, tiling: Tiling) -> "Rows":
@@ -97,18 +99,28 @@ class Rows:
 
     def positions(self, slab: int, entry: np.ndarray) -> np.ndarray:
         """(entries or 1, T): the row of its source that each cell holds."""
+        self._require_order()
         piece = np.array([slab]) if self.first is None else entry - self.first[self.source_of_entry[entry]]
         return piece[:, None] * self.tiling.rows + np.arange(self.tiling.rows)
 
     def by_source(self, function: Callable[[Tile], np.ndarray]) -> np.ndarray:
         """Add up a NumPy function of a slab, (entries or 1, ...), over each source: (sources or 1, ...)."""
-        total: Any = sum(function(slab) for slab in self.slabs)
+        total = self.combined(lambda: sum(function(slab) for slab in self.slabs))
         if self.first is not None and self.first[-1] > len(self.lengths):
             total = np.add.reduceat(total, self.first[:-1], axis=0)
-        return total if self.combine is None else self.combine(total)
+        return total
+
+    def combined(self, compute: Callable[[], Any]) -> Any:
+        """Sums over these rows, with those over the rows of other processes added."""
+        return compute() if self.combine is None else self.combine(compute)
+
+    def _require_order(self) -> None:
+        if not isinstance(self.slabs, list):
+            raise InputError("This needs a value for every row, and the data are read a block at a time.")
 
     def whole(self, source: int) -> Tile:
         """All of one source's rows as one tile."""
+        self._require_order()
         entry = self.entries(np.array([source]))[0]
         tiles = [
             jax.tree.map(np.asarray, gather(slab, entry[i : i + 1])) for slab in self.slabs for i in range(len(entry))
@@ -121,7 +133,9 @@ class Rows:
 
     def thinned(self, step: int) -> "Rows | None":
         """Every `step`-th slab, if that leaves enough rows to stand in for the rest."""
-        if not isinstance(self.slabs, list) or len(self.slabs) < step or self.lengths[0] < 4096 * step:
+        if not isinstance(self.slabs, list):
+            return self.pilot
+        if len(self.slabs) < step or self.lengths[0] < 4096 * step:
             return None
         return replace(self, slabs=self.slabs[:: max(step // 2, len(self.slabs) // 12)])
 

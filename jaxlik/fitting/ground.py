@@ -4,7 +4,7 @@ Three sets of coordinates meet here. β is the user's, on the link scale. θ = R
 solver moves φ, which spans a member's free coordinates: β = held + Tφ.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from jaxlik.engine.rows import Rows, Sample, Tiling
 from jaxlik.engine.whiten import orthonormalise, pseudo_invert, whiten
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.streaming import streamed_rows
 
 
 class Chart(NamedTuple):
@@ -61,22 +62,32 @@ class Ground:
     triangles: list[np.ndarray]  # each design's R, (sources or 1, p, p)
 
     @classmethod
-    def of(cls, batch: Batch, tiling: Tiling, is_ragged: bool, leading: Sequence[np.ndarray] = ()) -> "Ground":
-        """`leading` are further (members or 1, n, ...) columns, which like `redraw` make each member a source."""
-        layout = batch.layout
-        is_own = batch.redraw is not None or any(len(one) > 1 for one in leading)
+    def of(cls, batch: Batch, tiling: Tiling, is_ragged: bool) -> "Ground":
+        """With `redraw`, each member is a source of its own. Of rows that stay in their files, `inputs` is a sample."""
+        layout, binding = batch.layout, batch.layout.binding
+        is_own = batch.redraw is not None
         sources = batch.source if is_own or (np.diff(batch.source) > 0).all() else np.unique(batch.source)
-        inputs = layout.binding.inputs(sources, is_ragged, layout.traced.products.values())
-        if batch.redraw is not None:
-            inputs = _redrawn(batch, inputs)
-        sample = layout.sample(inputs, [inputs.part.from_dense(one) for one in leading])
-        require_memory(8.0 * sum(one.size for one in [*sample.columns, *sum(sample.designs, [])]), "A copy of the data")  # type: ignore[arg-type]
-        rows = Rows.of(sample, tiling)
-        triangles = [whiten(rows, design) for design in range(len(sample.designs))]
+        reader = binding if is_own or binding.sample is None else binding.sample
+        inputs = reader.inputs(sources, is_ragged, layout.traced.products.values())
+        inputs = _redrawn(batch, inputs) if is_own else inputs
+        sample = layout.sample(inputs)
+        if reader is binding:
+            arrays = [*sample.columns, *(column for design in sample.designs for column in design)]
+            require_memory(8.0 * sum(one.size for one in arrays), "A copy of the data")
+            rows = Rows.of(sample, tiling)
+            triangles = [whiten(rows, design) for design in range(len(sample.designs))]
+        else:
+            rows, triangles = streamed_rows(layout, sample, tiling, batch.backend)
         if batch.penalty is not None:
             # A penalty can identify an aliased column, so it keeps a coordinate of its own.
             triangles = [_invertible(triangle) for triangle in triangles]
         return cls(layout, sources, inputs, sample, rows.placed(batch.backend), triangles)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """(sources,) n."""
+        binding: Any = self.layout.binding
+        return self.inputs.part.sizes if binding.sample is None else np.array([binding.dataset.size])
 
     def serves(self, batch: Batch) -> bool:
         return batch.redraw is None and len(self.sources) == 1 and bool((batch.source == self.sources[0]).all())

@@ -95,7 +95,7 @@ def _notes(solution: Solution, member: int) -> str:
 
 def _invalid_start(solution: Solution, member: int, name_rows: bool) -> str:
     advice = "Check the data against the density's support, or give init=."
-    if not name_rows:
+    if not name_rows or solution.batch.layout.binding.sample is not None:
         return f"No start has a finite likelihood and gradient. {advice}"
     one = solution.take(np.array([member]))
     batch, dataset = one.batch, one.batch.dataset

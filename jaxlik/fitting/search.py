@@ -177,7 +177,7 @@ class Search:
         copies, likelihood = batch.starts, self.problem.likelihood
         # A real coordinate's unit is the distance that changes one row's log-density by about 1.
         sums = self.problem.sums(start, order_of(batch))
-        sizes = self.starts.ground.inputs.part.sizes[self.problem.source, None]
+        sizes = self.starts.ground.sizes[self.problem.source, None]
         curvature = np.maximum(np.abs(linalg.diagonal(sums.information)), linalg.diagonal(sums.meat))
         unit = np.where(likelihood.saturates, 0.7, np.nan_to_num(np.sqrt(sizes / curvature), nan=1.0, posinf=1.0))
         for _, first, stop in likelihood.locals:

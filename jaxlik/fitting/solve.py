@@ -131,7 +131,7 @@ def _posed(batch: Batch, record: Solution | None) -> Iterator[tuple[np.ndarray, 
         problem, chart = ground.pose(part, batch.is_large)
         if record is not None:
             record.faults.update({int(ground.sources[i]): text for i, text in ground.inputs.faults.items()})
-            record.outcome.n[index] = ground.inputs.part.sizes[problem.source]
+            record.outcome.n[index] = ground.sizes[problem.source]
             record.outcome.is_active[index] = chart.is_active
         if ground.inputs.faults:
             usable = np.flatnonzero(~np.isin(problem.source, list(ground.inputs.faults)))

@@ -122,6 +122,9 @@ class Summit:
     @property
     def clusters(self) -> int:
         """How many cluster codes the members can have."""
+        dataset: Any = self.batch.dataset
+        if not dataset.is_grouped:
+            return len(dataset.cluster_labels.levels)
         return max(int(np.max(slab.cluster)) for slab in self.problem.rows.slabs) + 1  # type: ignore[arg-type]
 
     @property
