@@ -1,7 +1,7 @@
 """`Study`: the tables of a Monte Carlo study, and its summary."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class Study:
     A column `x_mcse` is the Monte Carlo standard error of `x`. `used` and `failed` count the replicates in a row.
     """
 
-    TABLES = (*("statuses", "targets", "matrices"), *_SUMMARY, "choices")
+    TABLES = ("statuses", "targets", "matrices", *_SUMMARY, "choices")
 
     def __init__(self, cells: Sequence[Cell], replicates: int, level: float, seed: int) -> None:
         self._cells, self.replicates, self.level, self.seed = cells, replicates, level, seed
@@ -61,8 +61,8 @@ class Study:
 
     @cached_property
     def coverage(self) -> Any:
-        """By candidate, parameter and `kind`: the `coverage` of Wald intervals, and the mean `estimated_variance`."""
-        return self._table(partial(tables.coverage, level=self.level))
+        """By candidate, parameter and `kind`: the `coverage` of `confint`, and the mean `estimated_variance`."""
+        return self._table(tables.coverage)
 
     @cached_property
     def losses(self) -> Any:
@@ -125,7 +125,8 @@ class Study:
     def verdict(self) -> str:
         """How many fits failed, and where."""
         table, total = self.statuses, len(self.statuses) * self.replicates
-        edges = f" {edge:,} fits are on a boundary." if (edge := table["boundary"].sum()) else ""
+        edge = table["boundary"].sum()
+        edges = f" {edge:,} are on a boundary, and count as failed for the parameter at its edge." if edge else ""
         if self.ok:
             return f"All {total:,} fits have a verified maximum.{edges}"
         causes = table[["diverged", "singular", "stalled", "invalid", "lacks_level"]].sum()

@@ -1,7 +1,6 @@
 """The tidy tables of a study. Each function yields blocks of rows for one cell, as dicts of columns."""
 
 from collections.abc import Iterator
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ Block = dict[str, Any]
 
 def _block(where: Any = True, **columns: Any) -> Block:
     """Broadcast the columns together, and keep the rows `where`. An `Average` gives two columns."""
-    flat = {}
+    flat: Block = {}
     for name, one in columns.items():
         flat |= {name: one.value, f"{name}_mcse": one.mcse} if isinstance(one, Average) else {name: one}
     where, *arrays = np.broadcast_arrays(where, *flat.values())
@@ -67,8 +66,7 @@ def estimates(cell: Cell) -> Iterator[Block]:
         )
 
 
-def coverage(cell: Cell, level: float) -> Iterator[Block]:
-    quantile = NormalDist().inv_cdf((1 + level) / 2)
+def coverage(cell: Cell) -> Iterator[Block]:
     for limit, record in zip(cell.limits, cell.records):
         errors = _errors(limit, record)
         for kind, se in record.se.items():
@@ -76,7 +74,7 @@ def coverage(cell: Cell, level: float) -> Iterator[Block]:
             yield _by_parameter(
                 limit,
                 kind=kind,
-                coverage=share(np.abs(errors) <= quantile * se, ~np.isnan(errors + se)),
+                coverage=share(record.covers[kind], ~np.isnan(errors + se)),
                 estimated_variance=mean(se**2),
                 variance=variance(record.estimate),
                 **_counts(se),

@@ -90,6 +90,8 @@ def _checked(table: Any, rows: int, label: str) -> Columns:
                 f"{label} was asked for {rows:,} rows, and its column {name!r} has the shape {column.shape}. "
                 "It is called with many lengths, so it must follow its second argument."
             )
+        if column.dtype.kind == "f" and np.isnan(column).any():
+            raise InputError(f"{label} returned NaN in its column {name!r}. Samples in a study must be complete.")
     return columns
 
 
