@@ -1,6 +1,8 @@
 """Maximum likelihood on JAX: one fit or a million, with errors that stay true when the model is wrong."""
 
+import importlib
 import sys
+from typing import TYPE_CHECKING, Any
 
 from jaxlik.data.files import read_table
 from jaxlik.engine import special
@@ -23,6 +25,10 @@ from jaxlik.selection.stepwise import stepwise
 from jaxlik.selection.subsets import subsets
 from jaxlik.study.api import study
 from jaxlik.study.results import Study
+
+if TYPE_CHECKING:
+    from jaxlik import plots as plots
+    from jaxlik.cli.pages import report
 
 # These are public under their short names, as in `from jaxlik.special import betaln`.
 sys.modules.update({"jaxlik.families": families, "jaxlik.oracle": oracle, "jaxlik.special": special})
@@ -55,6 +61,7 @@ __all__ = [
     "positive",
     "read_table",
     "real",
+    "report",
     "select",
     "simplex",
     "special",
@@ -66,3 +73,12 @@ __all__ = [
     "use_cache",
     "zero_inflated",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`plots` and `report` load on first use, since matplotlib is an extra and slow to import."""
+    if name == "plots":
+        return importlib.import_module("jaxlik.plots")
+    if name == "report":
+        return importlib.import_module("jaxlik.cli.pages").report
+    raise AttributeError(f"module 'jaxlik' has no attribute {name!r}")

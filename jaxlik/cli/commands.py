@@ -1,6 +1,6 @@
 """The commands, their exit codes, and how mistakes and warnings are shown."""
 
-import re
+import contextvars
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ import typer
 
 from jaxlik.cli import about
 from jaxlik.cli.config import Config, read_config, validated
-from jaxlik.cli.flags import FLAGS, as_keys, with_flags
+from jaxlik.cli.flags import AS_FLAGS, FLAGS, as_keys, with_flags
 from jaxlik.cli.job import carry_out
-from jaxlik.cli.output import check_files, deliver, say
+from jaxlik.cli.output import check_files, deliver
+from jaxlik.cli.terminal import SPELLINGS, note, say
 from jaxlik.cli.usercode import UserCode
 from jaxlik.engine.cache import use_cache
 from jaxlik.errors import DataWarning, FitWarning, InputError
@@ -50,7 +51,7 @@ def run(
     **flags: Any,
 ) -> int:
     """Do what a config file says: a fit, a selection, a certificate or a study."""
-    changes = validated({"data": "", **as_keys(flags)}).given(*flags)
+    changes = validated({"data": "", **as_keys(flags)}).given(*flags)  # these paths are from the current folder
     return _execute(read_config(config).model_copy(update=changes), json, no_cache)
 
 
@@ -72,13 +73,8 @@ def info(json: Json = False) -> None:
 
 
 def _from_flags(task: str, file: str, formula: str | None, flags: dict[str, Any], json: bool, no_cache: bool) -> int:
-    try:
-        keys = {"task": task, "data": file, "formula": formula, **as_keys(flags)}
-        return _execute(validated(keys), json, no_cache)
-    except InputError as error:
-        # The library names an option in backticks, and here it has a flag.
-        as_flag = lambda match: f"--{FLAGS[match[1]][1].name}" if match[1] in FLAGS else match[0]
-        raise InputError(re.sub(r"(?<![^ ])`(\w+)`(?![^ .,:])", as_flag, str(error))) from None
+    SPELLINGS.set(AS_FLAGS)
+    return _execute(validated({"task": task, "data": file, "formula": formula, **as_keys(flags)}), json, no_cache)
 
 
 def _execute(config: Config, json: bool, no_cache: bool) -> int:
@@ -87,28 +83,33 @@ def _execute(config: Config, json: bool, no_cache: bool) -> int:
         try:
             use_cache()
         except InputError as error:
-            say(f"note: Compiled code will not be kept. {error}")
-    seen: set[tuple[type[Warning], str]] = set()
+            note(f"Compiled code will not be kept. {error}")
+    seen: dict[str, type[Warning]] = {}
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **rest: Any) -> None:
-        if (category, str(message)) not in seen:
-            seen.add((category, str(message)))
+        if str(message) not in seen:
+            seen[str(message)] = category
             say(f"warning: {message}")
 
     with warnings.catch_warnings(), UserCode() as code:
         warnings.simplefilter("always", FitWarning)
         warnings.simplefilter("always", DataWarning)
         warnings.showwarning = show  # type: ignore[assignment]
-        deliver(carry_out(config, code), config, json)
-    return UNTRUSTWORTHY if any(issubclass(category, FitWarning) for category, _ in seen) else SUCCESS
+        outcome = carry_out(config, code)
+        deliver(outcome, config, json, [text for text, kind in seen.items() if kind in (FitWarning, DataWarning)])
+    return UNTRUSTWORTHY if FitWarning in seen.values() else SUCCESS
 
 
 def dispatch(arguments: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    return contextvars.copy_context().run(_guarded, words)
+
+
+def _guarded(words: list[str]) -> int:
     try:
         return app(words, prog_name="jaxlik", standalone_mode=False) or SUCCESS
-    except InputError as error:
-        say(f"error: {error}")
+    except (InputError, MemoryError) as error:
+        say(f"error: {str(error) or 'Out of memory.'}")
     except Exception as error:
         # Typer's usage errors have no public base class in every version.
         if not hasattr(error, "format_message"):

@@ -110,16 +110,20 @@ class Entry(Models):
 
 class Test(Keywords):
     term: OneOrMore[str]
+    adjust: Literal["bh", "by", "holm"] = "bh"
+    out: File | None = None
 
 
 class Predict(Keywords):
     file: File
     out: File | None = None
+    average: bool = False
     read: Reading = Reading()
 
 
 class Study(Keywords):
     truth: Code | None = None
+    regressors: Code | None = None
     function: Code | None = None
 
     @model_validator(mode="after")
@@ -148,7 +152,8 @@ class Config(Models):
     seed: int = 0
     device: str | None = None
 
-    criterion: str = "auto"
+    criterion: str | dict[str, float] = "auto"
+    folds: int = 10
     search: Switch[Keywords] = None
     test: Annotated[Test, _short_for("term")] | None = None
     predict: Annotated[Predict, _short_for("file")] | None = None
@@ -161,7 +166,12 @@ class Config(Models):
     top: Annotated[int, Field(ge=1)] = 10
 
     @model_validator(mode="after")
-    def _has_data(self) -> Self:
+    def _is_one_job(self) -> Self:
+        if self.study is not None:
+            for key in self.given("data", "by", "weights", "frequency", "test", "predict", "certificate", "ranking"):
+                raise ValueError(f"a study draws its own samples, so the key {key!r} does not apply")
+        if self.certificate is not None and self.by:
+            raise ValueError("a certificate is for one data set, so it cannot go with `by`")
         if self.data is None and self.study is None:
             raise ValueError("the key 'data' is missing: name a data file, or 'file.py:function'")
         return self
@@ -170,6 +180,12 @@ class Config(Models):
     def options(self) -> dict[str, Any]:
         """The keywords that `fit`, `fit_many` and `select` share."""
         return self.given("weights", "frequency", "cluster", "lags", "missing", "init", "starts", "seed", "device")
+
+    @property
+    def outputs(self) -> list[str]:
+        """The files to write."""
+        own = [section.out for section in (self.test, self.predict) if section is not None]
+        return [name for name in (self.out, self.ranking, *own, self.report) if name is not None]
 
     @property
     def entries(self) -> list[Entry]:

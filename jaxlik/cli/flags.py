@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from jaxlik.errors import InputError
+from jaxlik.selection.criteria import CRITERIA
 
 
 class Flag(NamedTuple):
@@ -36,7 +37,7 @@ GROUPS = {
         Flag("search", "search", bool, None, "Search the subsets stepwise, where there are too many to try."),
         Flag("keep", "subsets.keep", Many, "TERM", "A term that every subset has."),
         Flag("max-terms", "subsets.max_terms", int, "N", "The most terms in a subset."),
-        Flag("criterion", "criterion", str, "NAME", "auto (the default), tic, loo, aic or bic."),
+        Flag("criterion", "criterion", str, "NAME", f"One of {', '.join(CRITERIA)}. The default is auto."),
         Flag("certify", "certificate", bool, None, "Add a certificate: how far the choice can be from the best."),
         Flag("ranking", "ranking", str, "FILE", "Write every candidate's row to .csv, .parquet or .json."),
     ],
@@ -49,6 +50,7 @@ GROUPS = {
     ],
     "Then": [
         Flag("test", "test.term", Many, "TERM", "Test that a coefficient or a term is zero."),
+        Flag("tests", "test.out", str, "FILE", "Write those tests to .csv, .parquet or .json."),
         Flag("predict", "predict.file", str, "FILE", "Predict the response for the rows of a second file."),
         Flag("predictions", "predict.out", str, "FILE", "Write those predictions to .csv, .parquet or .json."),
     ],
@@ -74,6 +76,7 @@ GROUPS = {
     ],
 }
 FLAGS = {flag.name.replace("-", "_"): (group, flag) for group, flags in GROUPS.items() for flag in flags}
+AS_FLAGS = {key: f"--{flag.name}" for name, (_, flag) in FLAGS.items() for key in (name, flag.key)}
 
 
 def with_flags(function: Any, names: Iterable[str]) -> Any:
@@ -105,6 +108,8 @@ def as_keys(flags: Mapping[str, Any]) -> dict[str, Any]:
         table.setdefault(key, {} if value is True else value)
     if "out" in keys.get("predict", {}) and "file" not in keys["predict"]:
         raise InputError("--predictions names the file to write. Name the file to read with --predict.")
+    if "out" in keys.get("test", {}) and "term" not in keys["test"]:
+        raise InputError("--tests names the file to write. Name the term with --test.")
     return keys
 
 

@@ -1,6 +1,7 @@
 """From a config's entries to named models."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ FAMILIES: dict[str, Callable[..., Model]] = {name: getattr(jl.families, name) fo
 
 
 def example_of(family: str) -> Model:
-    """The family's model with no covariates, to look at."""
-    return FAMILIES[family]("y", **({"trials": "trials"} if _takes(family, "trials") else {}))
+    """A model of the family, to look at."""
+    return FAMILIES[family]("y ~ x", **({"trials": "trials"} if _takes(family, "trials") else {}))
 
 
 def _takes(family: str, option: str) -> bool:
@@ -48,17 +49,13 @@ def families_for(entry: Entry, response: Column) -> list[str]:
     return sorted(fitting["discrete"] or fitting["continuous"])
 
 
-def candidates_of(entries: list[Entry], code: UserCode) -> Candidates:
-    found: Candidates = {}
-    for entry in entries:
-        bases = list(_bases(entry, code))
-        _check_parameters(entry, [one for _, one in bases if isinstance(one, Model)])
-        for name, one in bases:
-            label = name if entry.name is None else entry.name if len(bases) == 1 else f"{entry.name} {name}"
-            if label in found:
-                raise InputError(f"Two models are called {label!r}. List it once, or give each a name in [[models]].")
-            found[label] = _finished(one, entry) if isinstance(one, Model) else one
-    return found
+def candidates_of(entry: Entry, code: UserCode) -> Iterator[tuple[str, Model | CandidateSet]]:
+    """The entry's models, by name, with its parameters and wrappers applied."""
+    bases = list(_bases(entry, code))
+    for name, one in bases:
+        label = name if entry.name is None else entry.name if len(bases) == 1 else f"{entry.name} {name}"
+        finished = _finished(model_of(one), entry)
+        yield label, finished if isinstance(one, Model) else replace(one, model=finished)
 
 
 def _bases(entry: Entry, code: UserCode) -> Iterator[tuple[str, Model | CandidateSet]]:
@@ -69,10 +66,6 @@ def _bases(entry: Entry, code: UserCode) -> Iterator[tuple[str, Model | Candidat
         if _takes(name, "trials") and entry.trials is None:
             raise InputError(f"The family {name!r} needs `trials`: a column or a number.")
         yield name, FAMILIES[name](formula_of(entry), **{key: x for key, x in options.items() if _takes(name, key)})
-    for key in options:
-        if not any(_takes(name, key) for name in entry.family):
-            takers = listing(name for name in FAMILIES if _takes(name, key))
-            raise InputError(f"`{key}` applies only to the families {takers}.")
     for reference in entry.model:
         yield from _own(reference.rpartition(":")[2], code.load(reference), entry)
 
@@ -102,11 +95,16 @@ def _own(name: str, found: Any, entry: Entry) -> Iterator[tuple[str, Model | Can
         )
 
 
-def _check_parameters(entry: Entry, models: list[Model]) -> None:
+def check_used(entries: list[Entry], candidates: Candidates) -> None:
+    """A key is skipped by the models that have no use for it, so some model must have one."""
+    models = [model_of(one) for one in candidates.values()]
     known = dict.fromkeys(name for model in models for name in [*model.parameters, *model.fixed])
-    for name in entry.parameters:
-        if name not in known:
+    for entry in entries:
+        for name in entry.parameters.keys() - known.keys():
             raise InputError(f"No model has a parameter {name!r}. {did_you_mean(name, known)}")
+        for key in entry.given("link", "trials"):
+            if not any(_takes(name, key) for one in entries for name in one.family):
+                raise InputError(f"`{key}` applies only to {listing(name for name in FAMILIES if _takes(name, key))}.")
 
 
 def _finished(model: Model, entry: Entry) -> Model:

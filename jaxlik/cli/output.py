@@ -1,19 +1,106 @@
 """What a job prints and writes."""
 
-import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
+from jaxlik.cli import pages
 from jaxlik.cli.config import Config
 from jaxlik.cli.job import Outcome
+from jaxlik.cli.sections import estimates_of, head, record_of, sections_of
+from jaxlik.cli.terminal import note, print_json, say, show
+from jaxlik.data.export import TABLE_EXTENSIONS, check_writable, write_table
+from jaxlik.data.tables import is_pandas
+from jaxlik.errors import InputError
+from jaxlik.render import Displayed, Note, Report
+from jaxlik.study.results import Study
 
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr)
+Sections = dict[str, list[Displayed]]
+_MOST_COLUMNS = 4  # of the second file, shown beside its predictions
 
 
 def check_files(config: Config) -> None:
-    pass
+    """Refuse, before any fitting, a file that could not be written or that the job needs for something else."""
+    taken = [Path(name).resolve() for name in (config.data, config.predict and config.predict.file) if name]
+    for name in config.outputs:
+        file = check_writable(name, pages.EXTENSIONS if name is config.report else TABLE_EXTENSIONS).resolve()
+        if any(file == other or (file.exists() and other.exists() and file.samefile(other)) for other in taken):
+            raise InputError(f"Cannot write {name}: this job also reads it, or writes something else to it.")
+        taken.append(file)
+    if config.report is not None and not pages.can_plot():
+        note(pages.NO_PLOTS)
 
 
-def deliver(outcome: Outcome, config: Config, as_json: bool) -> None:
-    result = outcome.result
-    print(result.summary() if hasattr(result, "summary") else getattr(result, "table", result))
+def deliver(outcome: Outcome, config: Config, as_json: bool, warnings: Sequence[str]) -> None:
+    # Tables first, since the reader of standard output may hang up.
+    if config.out is not None:
+        write_table(_main_table(outcome), config.out)
+    if config.ranking is not None:
+        write_table(outcome.result.table, config.ranking)
+    for table, options in ((outcome.tests, config.test), (outcome.predictions, config.predict)):
+        if options is not None and options.out is not None:
+            write_table(table, options.out)
+    if config.report is not None:
+        source = [Note(f"Data: {Path(config.data).name}")] if config.data else []
+        sections = _sections(outcome, config, pages.illustrated)
+        pages.write_page(config.report, config.title or pages.TITLE, [*source, *map(Note, warnings)], sections)
+    if as_json:
+        print_json(_record(outcome) | {"warnings": list(warnings)})
+    else:
+        sections = _sections(outcome, config, sections_of)
+        headed = [Report(f"== {name} ==" * (len(sections) > 1), blocks) for name, blocks in sections.items()]
+        show(Report(config.title or "", headed))
+    if config.outputs:
+        say(f"Wrote {', '.join(config.outputs)}.")
+    if config.predict is not None and config.predict.out is None and not as_json:
+        note("To keep the predictions, set `predict.out` to a file's name.")
+
+
+def _sections(outcome: Outcome, config: Config, of: Callable[[Any, int], Sections]) -> Sections:
+    sections = {} if outcome.result is None else of(outcome.result, config.top)
+    if outcome.certificate is not None:
+        sections |= of(outcome.certificate, config.top)
+    if outcome.tests is not None:
+        sections["Tests"] = [*_discoveries(outcome.tests), head(outcome.tests, config.top)]
+    if outcome.predictions is not None:
+        added = outcome.predictions.attrs["added"]
+        columns = [name for name in outcome.predictions if name not in added][:_MOST_COLUMNS] + added
+        sections["Predictions"] = [head(outcome.predictions[columns], config.top)]
+        if any(name.rstrip("_").endswith("_lower") for name in added):
+            sections["Predictions"] += [Note("The intervals are for the predicted value, not for a new response.")]
+    for heading, study in outcome.studies.items():
+        sections[heading] = [block for blocks in of(study, config.top).values() for block in blocks]
+    return sections
+
+
+def _discoveries(tests: Any) -> list[Note]:
+    if "adjusted" not in tests:
+        return []
+    return [
+        Note(f"{term}: {(one < 0.05).sum():,} of {one.count():,} adjusted p-values are below 0.05.")
+        for term, one in tests.groupby("term", sort=False)["adjusted"]
+    ]
+
+
+def _main_table(outcome: Outcome) -> Any:
+    import pandas as pd
+
+    if outcome.result is not None:
+        return estimates_of(outcome.result)
+    tables = {}
+    for heading, one in outcome.studies.items():
+        if isinstance(one, Study):
+            tables |= {(heading, name): getattr(one, name) for name in Study.TABLES}
+        else:
+            tables[heading, ""] = one if is_pandas(one, "DataFrame") else estimates_of(one)
+    stacked = pd.concat(tables, names=["study", "table"]).reset_index(["study", "table"], allow_duplicates=True)
+    return stacked.reset_index(drop=True)
+
+
+def _record(outcome: Outcome) -> dict[str, Any]:
+    record = {} if outcome.result is None else record_of(outcome.result)
+    extras = {"test": outcome.tests, "predict": outcome.predictions, "certificate": outcome.certificate}
+    record |= {name: record_of(one) for name, one in extras.items() if one is not None}
+    if outcome.studies:
+        record["study"] = {heading: record_of(one) for heading, one in outcome.studies.items()}
+    return record

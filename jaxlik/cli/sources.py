@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.cli.config import Config
+from jaxlik.cli.config import Config, Predict
 from jaxlik.cli.usercode import UserCode, call
 from jaxlik.data.binding import settled, variables_of
 from jaxlik.data.encoders import Expression
@@ -58,6 +58,23 @@ class Source:
             return [*(name for some in read for name in some), *self.roles]
 
         return self._read(used)
+
+    def new_rows(self, predict: Predict, models: Sequence[Model], data: Any) -> Any:
+        """The file to predict, read as the first one was. Columns that no model uses come along, to label the rows."""
+        table = Table(self._read(lambda names: names) if self.is_large else data)
+        used = {name for one in models for name in variables_of(settled(one, table.names, self.roles), table.names)}
+        used -= {name for one in models for name in Expression.of(one.columns[one.response], table.names).variables}
+        used = (used | set(self.config.by)) & set(table.names)
+        is_typed = Path(predict.file).suffix.lower() == ".parquet" and not self.config.read.factors
+        texts = [name for name in used if not is_typed and table.column(name).is_text]
+        options = self.config.read.given("separator", "decimal", "encoding", "missing") | predict.read.given()
+        options.setdefault("factors", lambda names: [name for name in names if name in texts])
+        new = read_table(predict.file, columns=used.intersection, others=True, **options)
+        for name in set(self.config.by) - set(new.columns):
+            raise InputError(
+                f"{Path(predict.file).name} needs the column {name!r}, which says whose fit predicts a row."
+            )
+        return new
 
     def response(self, text: str) -> Column:
         """The response's values, or a sample of them."""

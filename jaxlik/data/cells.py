@@ -36,14 +36,24 @@ _AMOUNT = rf"^{_DRESSING}(\p{{Nd}}*|\d{{1,3}}([.,{_SPACERS}]\d{{3}})+)[.,]?\p{{N
 _TOTAL = re.compile(r"((grand |sub)?totals?|totale|totaal|sum|summe|suma|somme|gesamt|mean|average)\W*", re.IGNORECASE)
 
 
-def to_table(grid: Grid, wanted: list[str], decimal: str | None, missing: list[str], factors: list[str]) -> pa.Table:
-    """The wanted columns of `grid`, each with its proper type."""
+def to_table(
+    grid: Grid, wanted: list[str], decimal: str | None, missing: list[str], factors: list[str], spare: list[str]
+) -> pa.Table:
+    """The wanted columns of `grid`, each with its proper type. Those that are `spare` stay text if in doubt."""
     places = {name: place for place, name in enumerate(grid.names)}
 
     def convert(name: str) -> pa.ChunkedArray:
         if name in factors:
             return _factor(_tidy(grid.columns[places[name]], missing))
-        return _without(_convert(grid, places[name], decimal, missing), missing, decimal)
+        raw = grid.columns[places[name]]
+        if name in spare and pc.any(_matches(raw, r"^\s*0\d")).as_py():
+            return raw
+        try:
+            return _without(_convert(grid, places[name], decimal, missing), missing, decimal)
+        except InputError:
+            if name not in spare:
+                raise
+            return raw
 
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         return pa.table(dict(zip(wanted, pool.map(convert, wanted))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,7 +30,8 @@ def read_table(
     header_row: int | None = None,
     last_row: int | None = None,
     missing: Iterable[str | float] = (),
-    factors: Iterable[str] = (),
+    factors: Columns = (),
+    others: bool = False,
 ) -> pd.DataFrame:
     """Read a data file, or raise an `InputError` that names the option that settles a doubt.
 
@@ -44,7 +46,8 @@ def read_table(
         header_row: The row of column names, numbered from 1 as a spreadsheet shows it.
         last_row: The last row of data, numbered likewise.
         missing: More cells that stand for a missing value, such as "?" or -999.
-        factors: Columns to keep as text, whatever they hold.
+        factors: Columns to keep as text, whatever they hold; or a function, as for `columns`.
+        others: Also return the columns that are not asked for. One that is in doubt, or has leading zeros, stays text.
     """
     # Imported here to keep pandas and pyarrow out of `import jaxlik`.
     import pandas as pd
@@ -58,14 +61,14 @@ def read_table(
     try:
         _check_options(file, decimal, header_row, last_row)
         if extension == ".parquet":
-            table = _read_parquet(file, columns, missing_cells, _as_list(factors))
+            table = _read_parquet(file, columns, missing_cells, factors, others)
         else:
             if extension == ".xlsx":
                 grid = grids.read_sheet(file, sheet, header_row, last_row)
             else:
                 grid = grids.read_delimited(file, separator, encoding, header_row, last_row)
-            wanted = _choose(grid.names, columns, _as_list(factors))
-            table = cells.to_table(grid, wanted, decimal, missing_cells, _as_list(factors))
+            wanted, as_text, spare = _choose(grid.names, columns, factors, others)
+            table = cells.to_table(grid, wanted, decimal, missing_cells, as_text, spare)
             if last_row is None:
                 cells.refuse_totals(grid, table)
     except InputError as error:
@@ -98,22 +101,24 @@ def _check_options(file: Path, decimal: str | None, header_row: int | None, last
             raise InputError(f"`{option}` must be a row number, counted from 1, not {row!r}.")
 
 
-def _choose(names: list[str], columns: Columns, factors: list[str]) -> list[str]:
-    """The wanted names, each of which heads exactly one column."""
-    if callable(columns):
-        columns = columns(list(names))
-    wanted = list(dict.fromkeys(names if columns is None else _as_list(columns)))
-    for name in wanted + factors:
+def _choose(names: list[str], columns: Columns, factors: Columns, others: bool) -> tuple[list[str], ...]:
+    """The names to read, each of which heads exactly one column; the factors; and the names that nobody asked for."""
+    listed = lambda given: list(dict.fromkeys(_as_list(given(list(names)) if callable(given) else given)))
+    wanted, as_text = listed(names if columns is None else columns), listed(() if factors is None else factors)
+    for name in wanted + as_text:
         if name not in names:
             raise InputError(f"there is no column {name!r}. {did_you_mean(name, names)}")
     if len(set(names)) < len(names):
         for name in wanted:
             if names.count(name) > 1:
                 raise InputError(f"{names.count(name)} columns are named {name!r}. Give each its own name.")
-    return wanted
+    if not others:
+        return wanted, as_text, []
+    every = [name for name, count in Counter(names).items() if count == 1]
+    return every, as_text, [name for name in every if name not in wanted]
 
 
-def _read_parquet(file: Path, columns: Columns, missing: list[str], factors: list[str]) -> pa.Table:
+def _read_parquet(file: Path, columns: Columns, missing: list[str], factors: Columns, others: bool) -> pa.Table:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -121,8 +126,8 @@ def _read_parquet(file: Path, columns: Columns, missing: list[str], factors: lis
 
     try:
         with pq.ParquetFile(file) as source:
-            wanted = _choose(source.schema_arrow.names, columns, factors)
+            wanted, as_text, _ = _choose(source.schema_arrow.names, columns, factors, others)
             table = source.read(wanted)
-        return pa.table({name: cells.from_typed(table[name], missing, name in factors) for name in wanted})
+        return pa.table({name: cells.from_typed(table[name], missing, name in as_text) for name in wanted})
     except pa.ArrowException as error:
         raise InputError(f"cannot be read as Parquet: {error}") from None
