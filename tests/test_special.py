@@ -1,6 +1,7 @@
 """Each special function's value, gradient and Hessian against mpmath."""
 
 import itertools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -218,26 +219,29 @@ BETA_POINTS = [
     ],
     ids=["gamma", "beta"],
 )
-@pytest.mark.parametrize("side", [0, 1])
-def test_incomplete_function_is_differentiable_in_every_argument(lower, upper, tails, points, side):
-    # An entry that nearly vanishes is judged against the function's value, per relative change in the arguments.
+def test_incomplete_function_is_differentiable_in_every_argument(lower, upper, tails, points):
+    # The log odds test whichever tail is smaller. The other is `log1mexp` of it.
+    # An entry that nearly vanishes is judged against the size of the tails, per relative change in the arguments.
     size = np.array(points, float)
-    values = np.abs([[float(tails(*map(mp.mpf, point))[side])] for point in points])
+    values = np.abs([[float(sum(tails(*map(mp.mpf, point))))] for point in points])
     units = np.column_stack(
         [np.ones(len(size)), 1 / size, (1 / size[:, None] / size[:, :, None]).reshape(len(size), -1)]
     )
-    truth = lambda *point: tails(*point)[side]
-    check((lower, upper)[side], truth, points, rtol=1e-9, atol=1e-11 * values * units, digits=80)
+    truth = lambda *point: operator.sub(*tails(*point))
+    check(
+        lambda *point: lower(*point) - upper(*point), truth, points, rtol=1e-9, atol=1e-11 * values * units, digits=80
+    )
 
 
 def test_incomplete_functions_have_exact_ends():
     def ends(a):
-        x = np.array([0, np.inf])
-        return special.log_gammainc(a, x), special.log_gammaincc(a, x), special.log_betainc(a, 3.0, np.array([0, 1]))
+        x = np.array([0, np.inf, 50])
+        return special.log_gammainc(a, x), special.log_gammaincc(a, x), special.log_betainc(a, 1, np.array([0, 1, 0.5]))
 
     values, slopes = jax.jit(lambda a: jax.jvp(ends, (a,), (1.0,)))(2.0)
-    np.testing.assert_array_equal(values, [[-np.inf, 0], [0, -np.inf], [-np.inf, 0]])
-    np.testing.assert_array_equal(slopes, 0)
+    expected = [[-np.inf, 0, -51 * np.exp(-50)], [0, -np.inf, np.log(51) - 50], [-np.inf, 0, np.log(0.25)]]
+    np.testing.assert_allclose(values, expected, rtol=1e-12)
+    np.testing.assert_array_equal(np.array(slopes)[:, :2], 0)
 
 
 def test_small_integers_are_computed_in_float64():

@@ -96,11 +96,17 @@ def expm1mx(x: Array) -> Array:
 
 @from_jet
 def _expm1mx(x: Array) -> Jet:
+    power, change, excess = exp_and_excess(x)
+    return excess, (change,), ((power,),)
+
+
+def exp_and_excess(x: Array) -> tuple[Array, Array, Array]:
+    """eˣ, eˣ − 1 and eˣ − 1 − x from one exp."""
     is_small = jnp.abs(x) < 0.25
     small = jnp.where(is_small, x, 0.0)
     series = small * small * polynomial(small, [1 / math.factorial(k) for k in range(2, 13)])
     power = jnp.exp(x)
-    return jnp.where(is_small, series, power - 1 - x), (jnp.where(is_small, x + series, power - 1),), ((power,),)
+    return power, jnp.where(is_small, x + series, power - 1), jnp.where(is_small, series, power - 1 - x)
 
 
 def log1p_ratio(x: Array) -> Array:

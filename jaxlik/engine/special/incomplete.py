@@ -7,10 +7,10 @@ that density outwards from its argument, on the side away from the mode.
 import jax
 import jax.numpy as jnp
 
-from jaxlik.engine.special.elementary import HALF_LOG_2PI, expm1mx, log_sigmoid, softplus
+from jaxlik.engine.special.elementary import HALF_LOG_2PI, exp_and_excess, expm1mx, log_and_excess, log_sigmoid
 from jaxlik.engine.special.gamma import stirling_error
-from jaxlik.engine.special.jets import Array, as_float
-from jaxlik.engine.special.quadrature import both_tails, log_integral, reach
+from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet
+from jaxlik.engine.special.quadrature import both_tails, log_integral_jet
 
 Tails = tuple[Array, Array]  # logcdf, logsf
 _GRAIN = 4.0
@@ -21,20 +21,26 @@ def log_gamma_density(log_ratio: Array, log_shape: Array) -> Array:
     return log_shape / 2 - HALF_LOG_2PI - stirling_error(log_shape) - jnp.exp(log_shape) * expm1mx(log_ratio)
 
 
-def _gamma_fall(s: Array, sign: Array, slope: Array, x: Array) -> Array:
+def _gamma_fall(s: Array, sign: Array, slope: Array, x: Array) -> Jet:
+    """The change in log density as log X moves by sign × s, with derivatives in the slope and in log x."""
     # Far below the mode, x underflows and s is huge; the cap keeps their product at 0.
-    return -sign * slope * s - x * expm1mx(jnp.minimum(sign * s, 700.0))
+    bend = -x * exp_and_excess(jnp.minimum(sign * s, 700.0))[2]
+    return bend - sign * slope * s, (-sign * s, bend), ((0.0, 0.0), (0.0, bend))
+
+
+@from_jet
+def _gamma_integral(sign: Array, slope: Array, log_x: Array) -> Jet:
+    x = jnp.exp(log_x)
+    return log_integral_jet(_gamma_fall, (sign, slope, x), 1 / (jnp.abs(slope) + jnp.sqrt(x)), _GRAIN)
 
 
 @jax.jit
 def gamma_tails(log_ratio: Array, log_shape: Array) -> Tails:
     """Both tails of a gamma variable X, at the point where log(X / E[X]) is `log_ratio`."""
     is_upper = log_ratio > 0
-    slope, x = jnp.exp(log_shape) * jnp.expm1(log_ratio), jnp.exp(log_shape + log_ratio)
-    arguments = (jnp.where(is_upper, 1.0, -1.0), slope, x)
-    end = reach(_gamma_fall, arguments, 1 / (jnp.abs(slope) + jnp.sqrt(x)))
-    log_tail = log_gamma_density(log_ratio, log_shape) + log_integral(_gamma_fall, arguments, end, _GRAIN)
-    return both_tails(log_tail, is_upper)
+    slope = jnp.exp(log_shape) * jnp.expm1(log_ratio)
+    integral = _gamma_integral(jnp.where(is_upper, 1.0, -1.0), slope, log_shape + log_ratio)
+    return both_tails(log_gamma_density(log_ratio, log_shape) + integral, is_upper)
 
 
 def log_beta_density(log_x: Array, log_rest: Array, log_a: Array, log_b: Array) -> Array:
@@ -46,20 +52,28 @@ def log_beta_density(log_x: Array, log_rest: Array, log_a: Array, log_b: Array) 
     return (log_a + log_q) / 2 - HALF_LOG_2PI + errors - deviance
 
 
-def _beta_fall(s: Array, a: Array, total: Array, x: Array, rest: Array) -> Array:
-    """The change in log density as logit X falls by s: −a s − (a + b) log(1 − x + x e⁻ˢ)."""
-    change = x * jnp.expm1(-s)
-    is_near = change > -0.5
-    near, far = jnp.where(is_near, change, 0.0), jnp.where(is_near, 1.0, rest + x * jnp.exp(-s))
-    return -a * s - total * jnp.where(is_near, jnp.log1p(near), jnp.log(far))
+def _beta_fall(s: Array, a: Array, b: Array, x: Array, rest: Array) -> Jet:
+    """The change in log density as logit X falls by s, with derivatives in logit x, log a and log b.
+
+    X is divided by x + rest eˢ and 1 − X by rest + x e⁻ˢ. Their logs differ by s, and the smaller is the one computed.
+    """
+    is_mirrored = (rest < x) & (s < 600)
+    move, moved, other = (jnp.where(is_mirrored, *pair) for pair in ((s, -s), (rest, x), (x, rest)))
+    power, change, _ = exp_and_excess(move)
+    divisor = other + moved * power
+    log, inverse = log_and_excess(divisor, moved * change)[0], 1 / divisor
+    by_a, by_b = -a * jnp.where(is_mirrored, log, log + s), -b * jnp.where(is_mirrored, log - s, log)
+    drop = moved * other * jnp.abs(change) * inverse  # how far X falls
+    turn = drop * jnp.where(is_mirrored, moved - other * inverse, other - moved * power * inverse)
+    hessian = (((a + b) * turn, a * drop, b * drop), (a * drop, by_a, 0.0), (b * drop, 0.0, by_b))
+    return by_a + by_b, ((a + b) * drop, by_a, by_b), hessian
 
 
-def _mirrored_beta_fall(s: Array, a: Array, b: Array, x: Array, rest: Array) -> Array:
-    # With a ≫ b the two terms of `_beta_fall` cancel; seen from the other end they do not.
-    # That form holds eˢ, and its second derivative e⁻²ˢ, which must not underflow.
-    is_mirrored = (rest < x) & (s < 300)
-    pick = lambda mirrored, plain: jnp.where(is_mirrored, mirrored, plain)
-    return _beta_fall(pick(-s, s), pick(b, a), a + b, pick(rest, x), pick(x, rest))
+@from_jet
+def _beta_integral(logit: Array, log_a: Array, log_b: Array) -> Jet:
+    a, b, x, rest = arguments = tuple(map(jnp.exp, (log_a, log_b, log_sigmoid(logit), log_sigmoid(-logit))))
+    guess = 1 / (jnp.abs(a * rest - b * x) + jnp.sqrt((a + b) * x * rest))
+    return log_integral_jet(_beta_fall, arguments, guess, _GRAIN)
 
 
 @jax.jit
@@ -68,11 +82,8 @@ def beta_tails(logit: Array, log_a: Array, log_b: Array) -> Tails:
     is_upper = logit > log_a - log_b
     logit = jnp.where(is_upper, -logit, logit)
     log_a, log_b = jnp.where(is_upper, log_b, log_a), jnp.where(is_upper, log_a, log_b)
-    log_x, log_rest = -softplus(-logit), -softplus(logit)
-    a, b, x, rest = arguments = tuple(map(jnp.exp, (log_a, log_b, log_x, log_rest)))
-    end = reach(_mirrored_beta_fall, arguments, 1 / (jnp.abs(a * rest - b * x) + jnp.sqrt((a + b) * x * rest)))
-    integral = log_integral(_mirrored_beta_fall, arguments, end, _GRAIN)
-    return both_tails(log_beta_density(log_x, log_rest, log_a, log_b) + integral, is_upper)
+    log_density = log_beta_density(log_sigmoid(logit), log_sigmoid(-logit), log_a, log_b)
+    return both_tails(log_density + _beta_integral(logit, log_a, log_b), is_upper)
 
 
 def _with_ends(tails: Tails, is_lowest: Array, is_highest: Array) -> Tails:

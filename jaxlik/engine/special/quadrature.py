@@ -6,13 +6,15 @@ integrand, to any order and in any mode.
 """
 
 from collections.abc import Callable
+from itertools import combinations_with_replacement
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlik.engine.special.elementary import log1mexp
-from jaxlik.engine.special.jets import Array
+from jaxlik.engine.special.elementary import exp_and_excess, log1mexp
+from jaxlik.engine.special.jets import Array, Jet
 
 _NODES, _WEIGHTS = (tuple(one.tolist()) for one in np.polynomial.legendre.leggauss(48))
 _DEPTH = 42.0  # the integral stops where the integrand has fallen by this many factors of e
@@ -33,17 +35,46 @@ def reach(log_integrand: Callable[..., Array], arguments: tuple[Array, ...], gue
     return lax.fori_loop(0, 10, halve, (jnp.broadcast_to(guess * factor, shape), factor))[0]
 
 
-def log_integral(log_integrand: Callable[..., Array], arguments: tuple[Array, ...], end: Array, grain: Array) -> Array:
-    """log ∫ exp(log_integrand(s, *arguments)) ds over (0, end).
+def _rule(end: Array, grain: Array, node: Array, weight: Array) -> tuple[Array, Array]:
+    """A Gauss-Legendre node and its weight, moved to (0, end).
 
-    Gauss-Legendre nodes are spread evenly up to about `grain`, the width of the integrand's finest feature, and
-    geometrically beyond it.
+    Nodes are spread evenly up to about `grain`, the width of the integrand's finest feature, and geometrically beyond.
     """
-    grain = lax.stop_gradient(jnp.asarray(grain, end.dtype))
     span = jnp.log1p(end / grain)
-    nodes = jnp.expm1(span[..., None] * (jnp.asarray(_NODES, end.dtype) + 1) / 2)
-    heights = jnp.exp(log_integrand(grain[..., None] * nodes, *(jnp.asarray(one)[..., None] for one in arguments)))
-    return jnp.log(grain * span / 2) + jnp.log(jnp.sum(jnp.asarray(_WEIGHTS, end.dtype) * (nodes + 1) * heights, -1))
+    power, change, _ = exp_and_excess(span * (node + 1) / 2)
+    return grain * change, weight * power * grain * span / 2
+
+
+def log_integral(log_integrand: Callable[..., Array], arguments: tuple[Array, ...], end: Array, grain: Array) -> Array:
+    """log ∫ exp(log_integrand(s, *arguments)) ds over (0, end)."""
+    grain = lax.stop_gradient(jnp.asarray(grain, end.dtype))
+    s, weights = _rule(end[..., None], grain[..., None], *jnp.asarray((_NODES, _WEIGHTS), end.dtype))
+    return jnp.log(jnp.sum(weights * jnp.exp(log_integrand(s, *(jnp.asarray(x)[..., None] for x in arguments))), -1))
+
+
+def log_integral_jet(jet: Callable[..., Jet], arguments: tuple[Array, ...], guess: Array, grain: float) -> Jet:
+    """The jet of log ∫ exp(g(s, *arguments)) ds over s > 0, from the jet of g. `guess` is as in `reach`.
+
+    Under the weights exp(g), the gradient is E[g′] and the Hessian is E[g″] + Cov[g′]. That takes one pass over the
+    nodes, and far less code than autodiff of `log_integral`.
+    """
+    end = reach(lambda *point: jet(*point)[0], arguments, guess)
+    size = len(jax.eval_shape(jet, end, *arguments)[1])
+    order, pairs = range(size), list(combinations_with_replacement(range(size), 2))
+
+    def terms(node: Array) -> list[Array]:
+        s, weight = _rule(end, grain, node[0], node[1])
+        value, first, second = jet(s, *arguments)
+        height = weight * jnp.exp(value)
+        factors = [1.0, *first, *(second[i][j] + first[i] * first[j] for i, j in pairs)]
+        return [height * one for one in factors]
+
+    add = lambda sums, node: ([one + term for one, term in zip(sums, terms(node))], None)
+    zeros = [jnp.zeros_like(end)] * (1 + size + len(pairs))
+    total, *sums = lax.scan(add, zeros, jnp.asarray((_NODES, _WEIGHTS), end.dtype).T)[0]
+    gradient = tuple(one / total for one in sums[:size])
+    upper = {(i, j): one / total - gradient[i] * gradient[j] for (i, j), one in zip(pairs, sums[size:])}
+    return jnp.log(total), gradient, tuple(tuple(upper[min(i, j), max(i, j)] for j in order) for i in order)
 
 
 def both_tails(log_tail: Array, is_upper: Array) -> tuple[Array, Array]:
