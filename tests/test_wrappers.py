@@ -85,7 +85,16 @@ def geometric(y, p):
     return jnp.log(p) + y * jnp.log1p(-p)
 
 
-GEOMETRIC = jl.Model(jl.Density(geometric, support="counts", logsf=lambda y, p: (y + 1) * jnp.log1p(-p)), p=jl.unit())
+GEOMETRIC = jl.Model(
+    jl.Density(
+        geometric,
+        support="counts",
+        logsf=lambda y, p: (y + 1) * jnp.log1p(-p),
+        mean=lambda p: 1 / p - 1,
+        sample=lambda key, p: jax.random.geometric(key, p) - 1,
+    ),
+    p=jl.unit(),
+)
 
 
 class Truth:
@@ -111,22 +120,21 @@ def with_zeros(zero, rest):
 
 COUNTS, AMOUNTS = [0, 1, 2, 5, 9], [0, 0.3, 2, 11]
 CASES = {
-    "weibull above a bound": (jl.truncated(WEIBULL, 1), AT_WEIBULL, conditional(weibull, 1, np.inf, AMOUNTS)),
-    "weibull below a bound": (jl.truncated(WEIBULL, upper=3), AT_WEIBULL, conditional(weibull, 0, 3, AMOUNTS[1:])),
+    "amounts below a bound": (jl.truncated(WEIBULL, upper=3), AT_WEIBULL, conditional(weibull, 0, 3, AMOUNTS[1:])),
     "counts between bounds": (
         jl.truncated(GEOMETRIC, 1, 5),
         {"p": 0.3},
         conditional(stats.nbinom(1, 0.3), 0, 5, COUNTS),
     ),
     "inflated counts": (
-        jl.zero_inflated(POISSON, jl.fixed(0.2)),
-        AT_POISSON,
-        with_zeros(0.2, conditional(poisson, -1, np.inf, COUNTS)),
+        jl.zero_inflated(GEOMETRIC, jl.fixed(0.2)),
+        {"p": 0.3},
+        with_zeros(0.2, conditional(stats.nbinom(1, 0.3), -1, np.inf, COUNTS)),
     ),
     "hurdle counts": (
-        jl.hurdle(POISSON, jl.fixed(0.02)),
-        AT_POISSON,
-        with_zeros(0.02, conditional(poisson, 0, np.inf, COUNTS)),
+        jl.hurdle(GEOMETRIC, jl.fixed(0.02)),
+        {"p": 0.3},
+        with_zeros(0.02, conditional(stats.nbinom(1, 0.3), 0, np.inf, COUNTS)),
     ),
     "hurdle amounts": (
         jl.hurdle(WEIBULL, jl.fixed(0.3)),

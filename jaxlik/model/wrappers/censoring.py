@@ -8,6 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlik.engine.special.elementary import log_between
 from jaxlik.errors import InputError
 from jaxlik.model.density import Density, Function
 from jaxlik.model.links import Array
@@ -112,11 +113,11 @@ class _Censored(Wrapper):
         below = part.just_below(y)
         if "upper" in self.roles:
             low, high = jnp.where(is_left, -jnp.inf, below), jnp.where(is_right, jnp.inf, values[self.added[-1]])
-            log_mass = part.log_between(low, high, values, is_censored)
+            log_mass = log_between(part.tails(low, values, is_censored), part.tails(high, values, is_censored))
         elif self.roles == ("left",):
-            log_mass = part.log_between(None, y, values, is_censored)
+            log_mass = part.log_tail(y, values, is_censored, is_upper=False)
         elif self.roles == ("right",):
-            log_mass = part.log_between(below, None, values, is_censored)
+            log_mass = part.log_tail(below, values, is_censored, is_upper=True)
         else:
             # Both tails at one point share most of their work.
             point = y if below is y else jnp.where(is_left, y, below)

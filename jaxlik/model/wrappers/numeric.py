@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxlik.engine.special.elementary import LOG_HALF
 from jaxlik.model.density import Support
 from jaxlik.model.links import Array
 from jaxlik.model.wrappers.part import Values
@@ -27,13 +28,18 @@ class Distribution(NamedTuple):
     values: Values
 
 
-def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Array:
+def _is_traced(value: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def _invert(distribution: Distribution, log_tail: Array, is_upper: Array, steps: int = 64) -> Array:
     """The least x at which the lower tail has risen to `log_tail`, or the upper tail has fallen to it.
 
     Floats are ordered like their bit patterns, so bisecting those needs no bracket and ends on the exact answer.
+    Fewer `steps` leave it a little too high.
     """
     _, _, logcdf, logsf, values = distribution
-    values = {name: lax.stop_gradient(one) if isinstance(one, jax.Array) else one for name, one in values.items()}
+    values = {name: lax.stop_gradient(one) if _is_traced(one) else one for name, one in values.items()}
     log_tail = lax.stop_gradient(log_tail)
     kind = jnp.finfo(log_tail.dtype)
     integer = np.dtype(f"int{kind.bits}")
@@ -52,7 +58,7 @@ def _invert(distribution: Distribution, log_tail: Array, is_upper: Array) -> Arr
         is_reached = jnp.where(jnp.isnan(gap), x > 1, gap >= 0)
         return jnp.where(is_reached, low, middle), jnp.where(is_reached, middle, high), is_defined | jnp.isfinite(gap)
 
-    _, code, is_defined = lax.fori_loop(0, kind.bits, halve, (-infinity, infinity, np.False_))
+    _, code, is_defined = lax.fori_loop(0, steps, halve, (-infinity, infinity, np.False_))
     return jnp.where(is_defined, point(code), jnp.nan)
 
 
@@ -73,15 +79,18 @@ def quantile(distribution: Distribution, p: Array) -> Array:
 def mean(distribution: Distribution) -> Array:
     """E[Y], as the median plus the mean excess above it, less the mean shortfall below it."""
     domain, logpdf, logcdf, logsf, values = distribution
-    is_discrete = domain.kind == "discrete"
-    depth = -40.0 if is_discrete else -200.0
-    targets = jnp.array([depth, math.log(0.1), math.log(0.5), math.log(0.1), depth])
-    lowest, low, median, high, highest = jax.vmap(lambda *target: _invert(distribution, *target))(
-        targets, jnp.arange(5) > 2
-    )
-    if is_discrete:
-        above = _sum(lambda k: k * jnp.exp(logpdf(median + k, values)), highest - median)
-        return median + above - _sum(lambda k: k * jnp.exp(logpdf(median - k, values)), median - lowest)
+
+    def points(log_tails: list[float], steps: int) -> Array:
+        """Quantiles at these tail probabilities: lower ones up to the middle of the list, then upper ones."""
+        is_upper = jnp.arange(len(log_tails)) > len(log_tails) // 2
+        return jax.vmap(lambda tail, side: _invert(distribution, tail, side, steps))(jnp.array(log_tails), is_upper)
+
+    if domain.kind == "discrete":
+        lowest, median, highest = jnp.floor(points([-40.0, LOG_HALF, -40.0], 32))
+        side = lambda sign, last: _sum(lambda k: k * jnp.exp(logpdf(median + sign * k, values)), last)
+        return median + side(1, highest - median) - side(-1, median - lowest)
+    depth = -200.0
+    lowest, low, median, high, highest = points([depth, math.log(0.1), LOG_HALF, math.log(0.1), depth], 64)
     above = _integral(lambda t: logsf(median + t, values), high - median, highest - median, depth)
     return median + above - _integral(lambda t: logcdf(median - t, values), median - low, median - lowest, depth)
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlik.engine.special.elementary import log_between, log_subtract
+from jaxlik.engine.special.elementary import log_subtract
 from jaxlik.errors import InputError
 from jaxlik.model.density import SUPPORTS, Density, Function, Support, arguments_of, call
 from jaxlik.model.links import Array
@@ -126,12 +126,6 @@ class Part:
 
     def tails(self, x: Array, values: Values, is_used: Array = True) -> tuple[Array, Array]:
         return self.log_tail(x, values, is_used, is_upper=False), self.log_tail(x, values, is_used, is_upper=True)
-
-    def log_between(self, low: Array | None, high: Array | None, values: Values, is_used: Array = True) -> Array:
-        """log P(low < Y ≤ high). An end that is None is open, and costs nothing."""
-        if low is None or high is None:
-            return self.log_tail(high if low is None else low, values, is_used, is_upper=high is None)
-        return log_between(self.tails(low, values, is_used), self.tails(high, values, is_used))
 
     def just_below(self, x: Array) -> Array:
         """The point at which P(Y > ·) is P(Y ≥ x)."""

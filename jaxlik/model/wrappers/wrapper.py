@@ -88,14 +88,14 @@ class Wrapper:
     def logsf(self, x: Array, values: Values) -> Array:
         return _at_most_zero(self.log_tail(x, values, is_upper=True))
 
-    def _at(self, values: Values) -> numeric.Distribution:
+    def bound_to(self, values: Values) -> numeric.Distribution:
         return numeric.Distribution(self.domain, self.logpdf, self.logcdf, self.logsf, values)
 
     def quantile(self, p: Array, values: Values) -> Array:
-        return numeric.quantile(self._at(values), p)
+        return numeric.quantile(self.bound_to(values), p)
 
     def mean(self, values: Values) -> Array:
-        return numeric.mean(self._at(values))
+        return numeric.mean(self.bound_to(values))
 
     def sample(self, key: Array, values: Values) -> Array:
         return self.quantile(jax.random.uniform(key, minval=jnp.finfo(jnp.result_type(float)).tiny), values)
