@@ -15,7 +15,9 @@ from jaxlik.model import families
 from jaxlik.model.density import call
 from jaxlik.model.families.draws import poisson_count
 
+# Compiling is most of these tests' time. The older code generator is twice as quick where it still exists.
 QUICK = {"xla_backend_optimization_level": 0}
+QUICK |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 CUTS = np.array([-0.8, 0.3, 1.5])
 ODDS = np.array([0.5, -0.4])
 COV = np.array([[2.0, -0.6], [-0.6, 0.5]])

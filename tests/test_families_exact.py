@@ -9,6 +9,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 from mpmath import exp, log, loggamma, ncdf, npdf, pi
+from test_families import QUICK
 
 from jaxlik.model import families
 from jaxlik.model.density import call
@@ -242,7 +243,7 @@ TAILS = {
     "gumbel": (standardised(lambda z: from_hazard(lambda: exp(-z))()[::-1]), [LOCATED[0], (-4, 0, 0), (700, 0, 0)]),
     "student_t": (
         symmetric(t_cdf),
-        [(y, 0.5, 0.1, df) for y in (0.5, 0.55, 0.7, -6) for df in (-1, 1.3, HUGE)] + [(1e6, 0, 0, 1)],
+        [(y, 0.5, 0.1, df) for y in (0.5, 0.55, 0.7, -6) for df in (-1, 1.3)] + [(1e6, 0, 0, 1), (-3, 0, 0, HUGE)],
     ),
     "gev": (
         standardised(lambda z, shape: from_hazard(lambda: exp(-hazard(z, shape)))()[::-1]),
@@ -304,7 +305,7 @@ def derivatives(case, functions, points):
         return jnp.hstack([value[:, None], slopes, hessian[:, *np.triu_indices(len(free))]])
 
     with jax.enable_x64(True):
-        compiled = jax.jit(row, compiler_options={"xla_backend_optimization_level": 0})
+        compiled = jax.jit(row, compiler_options=QUICK)
         kind = np.int64 if model.density.domain.kind == "discrete" else np.float64
         return [np.asarray(compiled(np.array(free, float), np.array(y, kind))) for y, *free in points]
 

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxlik.engine.special import gammaln, log_inverse_cloglog, log_ndtr, log_rising_ratio, log_sigmoid
+from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_rising_ratio, log_sigmoid
+from jaxlik.engine.special.elementary import logistic_tails
 from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, as_float
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.model.density import Density, Function
 from jaxlik.model.families.assembly import Option, Tails, density, family
+from jaxlik.model.families.counts import log_factorial
 from jaxlik.model.families.draws import binomial_count
 from jaxlik.model.families.starts import Regress, Start, average, average_product, compact
 from jaxlik.model.model import Model
@@ -41,8 +43,7 @@ def log_chances(link: str, x: Array) -> Tails:
         return log_inverse_cloglog(x), -jnp.exp(x)
     if link == "probit":
         return log_ndtr(x), log_ndtr(-x)
-    larger = log_sigmoid(jnp.where(x > 0, x, -x))
-    return larger + jnp.where(x > 0, 0.0, x), larger - jnp.where(x > 0, x, 0.0)
+    return logistic_tails(x)
 
 
 def bernoulli(formula: str, *, link: str = "logit", **options: Option) -> Model:
@@ -129,7 +130,7 @@ def log_choose(trials: Array, y: Array) -> Array:
     """The log binomial coefficient. Three values of log Γ would cancel when there are many trials."""
     fewer = jnp.minimum(y, trials - y)
     log_first = jnp.log1p(trials - fewer)
-    return log_rising_ratio(fewer, log_first) + fewer * log_first - gammaln(fewer + 1)
+    return log_rising_ratio(fewer, log_first) + fewer * log_first - log_factorial(fewer)
 
 
 def _binomial(link: str, y: Array, prob: Array, trials: Array) -> Array:

@@ -14,6 +14,11 @@ from jaxlik.model.families.starts import Regress, Start, count_mean, count_size
 from jaxlik.model.model import Model
 
 
+def log_factorial(count: Array) -> Array:
+    """Exactly 0 at 0, where a rounding error would swamp the log of a probability near 1."""
+    return jnp.where(count == 0, 0.0, gammaln(count + 1))
+
+
 def poisson(formula: str, **options: Option) -> Model:
     """Poisson, with the given `mean`. For rates, put `offset(np.log(exposure))` in the formula."""
     return family(_POISSON, formula, options, mean=LOG)
@@ -21,7 +26,7 @@ def poisson(formula: str, **options: Option) -> Model:
 
 def _poisson(y: Array, mean: Array) -> Array:
     y = as_float(y)
-    return y * mean - jnp.exp(mean) - gammaln(y + 1)
+    return y * mean - jnp.exp(mean) - log_factorial(y)
 
 
 def _poisson_tails(y: Array, mean: Array) -> Tails:
@@ -51,7 +56,7 @@ def negative_binomial(formula: str, **options: Option) -> Model:
 
 def _negative_binomial(y: Array, mean: Array, size: Array) -> Array:
     y = as_float(y)
-    return _negative_binomial_kernel(y, mean, size) + log_rising_ratio(y, size) - gammaln(y + 1)
+    return _negative_binomial_kernel(y, mean, size) + log_rising_ratio(y, size) - log_factorial(y)
 
 
 @from_jet
