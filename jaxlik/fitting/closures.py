@@ -33,6 +33,8 @@ def outside_values(function: Any) -> list[tuple[str, Any]]:
             if isinstance(value, FunctionType):
                 found.append((name, value))
                 attributes = _names(value.__code__)
+            # However many wrappers enclose a user's function, it is searched as deeply as a bare one.
+            depth = 0 if type(value).__module__.startswith("jaxlik.model.wrappers") else depth
             for label, child in _children(name, value, attributes):
                 visit(label, child, attributes, depth + 1)
 
