@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxlik.fitting.methods.hypotheses import Hypotheses
 from jaxlik.fitting.methods.influence import Influence
 from jaxlik.fitting.methods.intervals import Intervals
 
 
-class Fit(Influence, Intervals):
+class Fit(Influence, Intervals, Hypotheses):
     """One maximum-likelihood fit. Look at `ok` or `status` first."""
 
     _is_single = True
@@ -19,7 +20,7 @@ class Fit(Influence, Intervals):
         return f"<Fit of {self.model!r}: {self.status}, n={self.n:,}, loglik={self.loglik:.6g}>"
 
 
-class Fits(Influence, Intervals):
+class Fits(Influence, Intervals, Hypotheses):
     """Many fits of one model: the attributes and methods of `Fit`, with a leading axis."""
 
     _is_single = False

@@ -49,9 +49,15 @@ def as_penalty(layout: Layout, function: Callable[..., Any], strengths: Any = 1.
         raise InputError(
             "penalty is a function of the parameters, such as lambda params: jnp.sum(params['beta'] ** 2)."
         )
+    at = lambda beta: penalty_value(layout, function, beta, {})
+    program, constants = program_of(at, layout.size, "The penalty", function)
+    return Penalty(_Scaled(program), (np.atleast_1d(np.asarray(strengths, float)), *constants))
+
+
+def program_of(at: Callable[..., Any], size: int, name: str, function: Any) -> tuple[Program, tuple[np.ndarray, ...]]:
+    """`at(beta)`, which calls a user's `function`, as a program of β and some constants; and those, each (1, ...)."""
     with jax.enable_x64(True):
-        at = lambda beta: penalty_value(layout, function, beta, {})
-        program = flatten(checked_jaxpr(at, [((layout.size,), np.dtype(float))], "The penalty", function))
+        program = flatten(checked_jaxpr(at, [((size,), np.dtype(float))], name, function))
         floats = {i: one for i, one in program.constants.items() if one.dtype == np.float64}
         program = program.cut([*program.inputs, *floats], program.outputs)
         text = str(jax.make_jaxpr(program)(*program.input_types))
@@ -62,5 +68,4 @@ def as_penalty(layout: Layout, function: Callable[..., Any], strengths: Any = 1.
             if len(_programs) >= _MOST_CACHED:
                 _programs.clear()
             _programs[key] = improved(program, fast=False)
-    arguments = np.atleast_1d(np.asarray(strengths, float)), *(one[None] for one in floats.values())
-    return Penalty(_Scaled(_programs[key]), arguments)
+    return _programs[key], tuple(one[None] for one in floats.values())

@@ -196,7 +196,7 @@ class Results:
 
     @property
     def information_ratios(self) -> np.ndarray:
-        """The eigenvalues of J⁻¹K, largest first, with the K of the default covariance. All are 1 if the model is right.
+        """The eigenvalues of J⁻¹K, largest first, with the default covariance's K. All are 1 if the model is right.
 
         Each is the true variance of some combination of the estimates, over the variance that the model claims for it.
         """

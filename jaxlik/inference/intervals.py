@@ -79,7 +79,7 @@ def crossings(height: Callable[[np.ndarray, np.ndarray], np.ndarray], count: int
         low, high = np.where(y < 1, x, low), np.where(y < 1, high, x)
         secant = x + (1 - y) * (x - last_x) / (y - last_y)
         is_inside = (secant > low) & (secant < np.minimum(high, 4 * x))
-        is_close = np.abs(y - 1) < 1e-5
+        is_close = np.abs(y - 1) < 1e-4
         is_endless = np.isinf(high) & ((x > _FARTHEST) | ((x > 2 * last_x) & (x > 4) & (np.abs(y - last_y) < 1e-6)))
         found[active[is_endless]] = np.inf
         found[active[is_close]] = np.where(is_inside, secant, x)[is_close]

@@ -65,6 +65,18 @@ def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.where(is_small, 1.0, np.clip(total * _STEP / np.pi + ~is_upper, 0.0, 1.0))
 
 
+def ratio_tail(statistic: np.ndarray, weights: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The p-value of a likelihood ratio. With few clusters it is raised just as F raises that of χ²."""
+    tail = weighted_chi2_tail(statistic, weights)
+    return tail if np.isinf(degrees).all() else chi2_tail(special.chdtri(df, tail), df, degrees)
+
+
+def simulated_tail(statistic: np.ndarray, null: np.ndarray) -> np.ndarray:
+    """(m,): the statistic's rank from the top among itself and (m, B) draws from its null, over their number."""
+    count = (~np.isnan(null)).sum(axis=1)
+    return np.where(count > 0, (1 + (null >= statistic[:, None] * (1 - 1e-9)).sum(axis=1)) / (1 + count), np.nan)
+
+
 def adjusted(pvalues: np.ndarray, method: str) -> np.ndarray:
     """P-values adjusted for the number that are not NaN."""
     if method not in _ADJUSTMENTS:

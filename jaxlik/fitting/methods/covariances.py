@@ -29,6 +29,11 @@ def why_model_fails(batch: Batch) -> str:
     return "sampling weights" if batch.dataset.weights is not None else "a penalty" * (batch.penalty is not None)
 
 
+def need_likelihood(batch: Batch, what: str) -> None:
+    if reason := why_model_fails(batch):
+        raise InputError(f"With {reason}, {what} is not valid. Wald intervals and tests are.")
+
+
 def why_rows_are_tied(batch: Batch) -> str:
     """What keeps rows from being left out, matched or resampled, if anything."""
     return "lags" if batch.dataset.lags is not None else "rowwise=False" * (not batch.layout.model.density.rowwise)

@@ -43,7 +43,7 @@ class Influence(Prediction):
         return self._by_unit(mapped, self._layout.size, clusters=clusters)
 
     def scores(self, *, clusters: bool = False) -> np.ndarray:
-        """(n, k): each row's score, times its sampling weight. With `clusters`, their sums, in the order of the labels."""
+        """(n, k): each row's score, times its sampling weight. With `clusters`, their sums, in sorted order."""
         return self._scores_through(lambda summit: summit.dual, clusters)
 
     def influence(self, data: Any = None, *, clusters: bool = False, weights: Any = None) -> np.ndarray:

@@ -62,7 +62,9 @@ class Reporting(Results):
 
     def _report(self, level: float, kind: str | None, *, checks_support: bool) -> Report:
         columns, label = self._coefficients(level, kind), f"{kind or self.default_kind} se"
-        alarms = [*self._sole_notes()] if checks_support else []
+        alarms = self._sole_notes() if checks_support and not self._batch.is_matrix_free else []
+        if self._batch.is_selected:
+            alarms.append(Note("This model was selected on the same data, which its errors and p-values ignore."))
         if self._is_single:
             return Report(repr(self.model), [self._verdict(), *alarms, *self._one(columns, label, level, kind)])
         return Report(
@@ -79,14 +81,14 @@ class Reporting(Results):
 
     def _sole_notes(self) -> list[Note]:
         unit = "row" if self._batch.dataset.cluster is None else "cluster"
-        is_sole = self._gather(sole_support, self._layout.size) > _SOLE
+        is_sole = self._gather(sole_support, self._layout.size, work=self._layout.size**2) > _SOLE
         if not is_sole.any():
             return []
         names, members = listing(np.array(self.names, object)[is_sole.any(axis=0)], 8), is_sole.any(axis=1)
         where = "" if self._is_single else f"In {members.sum():,} of the fits ({listing(self.keys[members])}): "
         text = (
-            f"{where}The errors of {names} rest on a single {unit}, whose variance cannot be seen, so the robust ones are "
-            f"too small. See leverage({'clusters=True' * (unit == 'cluster')}); merge rare levels, or drop the term."
+            f"{where}The errors of {names} rest on a single {unit}, whose variance cannot be seen, so the robust "
+            f"ones are too small. See leverage({'clusters=True' * (unit == 'cluster')}). Merge levels, or drop the term."
         )
         return [Note(text, is_alarm=True)]
 
@@ -106,7 +108,9 @@ class Reporting(Results):
             notes.append(text + " With so few, kind='jackknife' is safer." * bool(degrees + 1 < _FEW_CLUSTERS))
         if dataset.lags is not None:
             notes.append(f"The default errors and TIC allow for serial dependence over {dataset.lags:,} lags.")
-        if reason := why_model_fails(self._batch):
+        if self._batch.is_matrix_free:
+            notes.append("With so many parameters, errors are computed on request: se(names=[...]).")
+        elif reason := why_model_fails(self._batch):
             notes.append(f"With {reason}, model-based errors, AIC and BIC are not valid.")
         elif self._outcome.status[0] <= Status.BOUNDARY and len(found := self.information_ratios):
             low, high = np.sqrt([np.fmin.reduce(found), np.fmax.reduce(found)])

@@ -1,0 +1,157 @@
+"""Bootstrap replicates, as a batch whose members redraw their row counts or their responses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxlik.engine.memory import require_memory
+from jaxlik.engine.solver import Status
+from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
+from jaxlik.fitting.batch import Batch, Redrawn
+from jaxlik.fitting.methods import queries
+from jaxlik.fitting.methods.covariances import dense_rows, why_rows_are_tied
+from jaxlik.fitting.methods.restricted import copies_of
+from jaxlik.fitting.prediction import check_whole, simulated
+from jaxlik.fitting.solve import Solution, solve
+from jaxlik.fitting.summit import Summit
+from jaxlik.inference import draws
+
+_KINDS = ("rows", "clusters", "parametric")
+
+
+@dataclass(eq=False)
+class Resampler:
+    """Refits the members of a batch, and counts the replicates that fail."""
+
+    kind: str
+    replicates: int
+    seed: int
+    failures: np.ndarray  # (m,)
+    tried: int = 0
+
+    @classmethod
+    def of(cls, batch: Batch, kind: str | None, replicates: int, seed: int) -> "Resampler":
+        check_whole("replicates", replicates, 2)
+        check_whole("seed", seed, 0)
+        dataset = batch.dataset
+        kind = ("rows" if dataset.cluster is None else "clusters") if kind is None else kind
+        if kind not in _KINDS:
+            raise InputError(f"There is no bootstrap {kind!r}. {did_you_mean(kind, _KINDS)}")
+        dataset.rows_of(batch.source[:1])  # refuses rows that are not in memory
+        if kind == "parametric":
+            if dataset.weights is not None:
+                raise InputError(
+                    "With sampling weights the model does not describe the sample, so it cannot simulate it."
+                )
+            if dataset.frequency in dataset.over:
+                raise InputError("A frequency that differs by member cannot be simulated. Repeat the rows instead.")
+            queries.sample(batch.layout.model.density)
+        elif reason := why_rows_are_tied(batch):
+            raise InputError(f"With {reason} the rows are a series, and cannot be resampled. Use the Wald intervals.")
+        elif kind == "clusters" and dataset.cluster is None:
+            raise InputError("The 'clusters' bootstrap needs a fit with cluster=.")
+        return cls(kind, replicates, seed, np.zeros(len(batch), int))
+
+    def work(self, size: int) -> float:
+        """The numbers that one member's replicates take."""
+        return self.replicates * (6.0 * size + 16)
+
+    def degrees(self, clusters: np.ndarray) -> np.ndarray:
+        return clusters - 1 if self.kind == "clusters" else np.full(len(clusters), np.inf)
+
+    def refit(self, summit: Summit, function: Callable[[Solution], np.ndarray]) -> np.ndarray:
+        """(m, replicates, ...): a function of the solved replicates, which is NaN for those without a maximum."""
+        batch, count = summit.batch, self.replicates
+        require_memory(8 * len(summit) * self.work(summit.phi.shape[1]), f"{count:,} replicates")
+        if self.kind == "parametric":
+            batch = _with_real_response(_with_rows_repeated(batch), summit.beta)
+        ids = np.arange(len(summit) * count)
+        # From the edge of its domain, a parameter would feel no pull back.
+        copies = copies_of(batch, ids // count, np.where(summit.maximum.at_edge, 0.0, summit.beta))
+        solution = solve(replace(copies, redraw=_Redraw(self, batch, summit.beta), ids=ids))
+        values, has_failed = function(solution), solution.outcome.status > Status.BOUNDARY
+        values[has_failed] = np.nan
+        self.failures[summit.index] = has_failed.reshape(-1, count).sum(axis=1)
+        self.tried += len(ids)
+        return values.reshape(len(summit), count, *values.shape[1:])
+
+    def warn(self) -> None:
+        if failed := int(self.failures.sum()):
+            warn(
+                f"{failed:,} of {self.tried:,} bootstrap replicates have no verified maximum, and are left out, so the "
+                "rest may understate the spread. The usual cause is a rare level or outcome that a replicate lacks.",
+                FitWarning,
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _Redraw:
+    """Replicate b of member i has the id i B + b. Its draws depend only on the seed, the member's source and b."""
+
+    plan: Resampler
+    batch: Batch
+    beta: np.ndarray
+
+    def __call__(self, ids: np.ndarray, length: int) -> Redrawn:
+        owner, replicate = np.divmod(ids, self.plan.replicates)
+        batch, streams = self.batch.take(owner), draws.streams(self.plan.seed, self.batch.source[owner], replicate)
+        if self.plan.kind == "parametric":
+            return Redrawn(response=np.nan_to_num(simulated(replace(batch, pinned=None), self.beta[owner], streams)))
+        copies = _copies(batch)
+        if self.plan.kind == "rows":
+            drawn = draws.resampled(streams, copies)
+            return Redrawn(drawn if batch.dataset.frequency is None else drawn / np.maximum(copies, 1))
+        codes = np.broadcast_to(batch.dataset.cluster[dense_rows(batch)], copies.shape)  # type: ignore[index]
+        is_present = np.zeros((len(copies), codes.max() + 1))
+        is_present[np.nonzero(copies)[0], codes[copies > 0]] = 1
+        return Redrawn(np.take_along_axis(draws.resampled(streams, is_present), codes, axis=1))
+
+
+def _copies(batch: Batch) -> np.ndarray:
+    """(m or 1, n): how often each row occurs."""
+    part = batch.dataset.part(batch.source, batch.is_ragged)
+    if not batch.is_ragged:
+        return np.ones((1, part.lengths[0])) if part.count is None else part.count
+    copies = (np.arange(part.lengths.max()) < part.lengths[:, None]) * 1.0
+    if part.count is not None:
+        copies[copies > 0] = part.count[0]
+    return copies
+
+
+def _on(batch: Batch, **changes: object) -> Batch:
+    binding = replace(batch.layout.binding, dataset=replace(batch.dataset, **changes), shared={})  # type: ignore[arg-type]
+    return replace(batch, layout=replace(batch.layout, binding=binding))
+
+
+def _with_rows_repeated(batch: Batch) -> Batch:
+    """Each copy of a row gets a response of its own, so each must be a row."""
+    dataset = batch.dataset
+    if dataset.frequency is None:
+        return batch
+    copies = dataset.columns[dataset.frequency].values.astype(np.int64)
+    require_memory(8.0 * copies.sum() * (len(dataset.columns) + 2), "A row for every copy")
+    rows, ends = np.repeat(np.arange(dataset.length), copies), np.concatenate([[0], np.cumsum(copies)])
+    return _on(
+        batch,
+        columns={name: column.take(rows) for name, column in dataset.columns.items()},
+        length=len(rows),
+        lengths=ends[dataset.starts + dataset.lengths] - ends[dataset.starts],
+        positions=dataset.position(rows),
+        frequency=None,
+        cluster=None if dataset.cluster is None else dataset.cluster[rows],
+    )
+
+
+def _with_real_response(batch: Batch, beta: np.ndarray) -> Batch:
+    """A continuous response may have been recorded as integers, which its simulated values are not."""
+    binding, dataset = batch.layout.binding, batch.dataset
+    response = binding.model.response
+    if binding.row_types[response][1].kind == "f":
+        return batch
+    if not (simulated(batch.take(np.zeros(1, int)), beta[:1], draws.streams(0)) % 1 > 0).any():
+        return batch
+    names = binding.columns[response].variables
+    columns = {name: one._replace(values=one.values * 1.0) for name, one in dataset.columns.items() if name in names}
+    over = {name: one * 1.0 if name in names else one for name, one in dataset.over.items()}
+    return _on(batch, columns=dataset.columns | columns, over=over)
