@@ -56,8 +56,8 @@ def differences(ranking: Ranking, top: int | None) -> Any:
                 se[due[where]] = np.sqrt((parts * parts).sum(axis=1))
     delta, is_nested = ranking.delta[entries], _is_nested(field, entries, ranking.first[field.source[entries]])
     z = delta / np.where(se > _SAME_DENSITY, se, np.nan)
-    p_value = np.where(is_nested, np.nan, 2 * ndtr(-z))
-    return ranking.frame(entries, delta=delta, se=se, z=z, p_value=p_value, nested=is_nested & is_rival)
+    pvalue = np.where(is_nested, np.nan, 2 * ndtr(-z))
+    return ranking.frame(entries, delta=delta, se=se, z=z, pvalue=pvalue, nested=is_nested & is_rival)
 
 
 def _is_nested(field: Field, entries: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -99,7 +99,7 @@ def confidence_set(ranking: Ranking, level: float, draws: int, seed: int) -> Any
             f"A confidence set compares every pair of candidates, and {counts.max():,} are over the limit of "
             f"{MOST_CONTENDERS:,}. Use max_terms or keep, or look at term_weights() or differences(top=...)."
         )
-    p_value, sources = np.ones(len(entries)), np.flatnonzero(counts > 1)
+    pvalue, sources = np.ones(len(entries)), np.flatnonzero(counts > 1)
     lengths = field.dataset.lengths[sources]
     for block in blocks(np.maximum(lengths, draws // 2), counts[sources]):
         due = np.flatnonzero(np.isin(field.source[entries], sources[block]))
@@ -111,5 +111,5 @@ def confidence_set(ranking: Ranking, level: float, draws: int, seed: int) -> Any
         for where, found in _against_winners(ranking, some):
             found = allowances.sketched(found, seed)
             parts[cells[0][where], cells[1][where], : found.shape[1]] = found
-        p_value[due] = elimination_p_values(values, parts, sizes, draws, seed)[cells]
-    return ranking.frame(entries, delta=ranking.delta[entries], p_value=p_value, included=p_value > 1 - level)
+        pvalue[due] = elimination_p_values(values, parts, sizes, draws, seed)[cells]
+    return ranking.frame(entries, delta=ranking.delta[entries], pvalue=pvalue, included=pvalue > 1 - level)

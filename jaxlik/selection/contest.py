@@ -58,10 +58,6 @@ class Contest:
     def dataset(self) -> Dataset:
         return self.plans[0].base.dataset
 
-    @property
-    def models(self) -> list[Model]:
-        return [plan.base.layout.model for plan in self.plans]
-
     def criterion(self, given: Any, folds: int) -> Criterion:
         paths = [replace(plan.base, penalty=x.penalty) for plan in self.plans for x in plan.axes if x.penalty]
         return Criterion.of(given, [*(plan.base for plan in self.plans), *paths], folds, self.seed)

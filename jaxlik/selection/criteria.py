@@ -50,7 +50,7 @@ class Criterion:
         for reason in filter(None, (kind and why_not(batch, kind) for batch in batches)):
             raise InputError(f"With {reason} {TITLES[given]} is not valid. Use TIC.")
         if given == "cv":
-            need_rows((batch.layout.model for batch in batches), "Cross-validation")
+            need_rows(batches, "Cross-validation")
         return cls(given, folds, seed, None, batches)
 
     def scores(self, field: Field) -> tuple[np.ndarray, np.ndarray]:

@@ -17,6 +17,7 @@ from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.solve import Outcome, Solution
+from jaxlik.model.model import Model
 from jaxlik.selection.candidates import MOST_CANDIDATES, Choices
 
 
@@ -88,8 +89,8 @@ class Lineup:
         keep = True if self.batch.keep is None else take(self.batch.keep, members)
         return np.broadcast_to(keep, (len(members), self.batch.layout.size))
 
-    def own(self, members: np.ndarray) -> Solution:
-        """Some members that are all one candidate, as if it had been fitted alone."""
+    def own(self, members: np.ndarray, bind: Callable[[Model], Binding] | None = None) -> Solution:
+        """Some members that are all one candidate, as if it had been fitted alone. `bind` learns its design."""
         found = self.solution if len(members) == len(self.batch) else self.solution.take(members)
         batch, model = replace(found.batch, pinned=None, is_selected=True), found.batch.layout.model
         for axis, pick in zip(self.axes, self.picks):
@@ -98,7 +99,7 @@ class Lineup:
                 model = axis.edit(model, pick[self.candidate[members[0]]])
         if model is batch.layout.model:
             return replace(found, batch=batch)
-        layout = Layout(Binding.of(model, batch.dataset))
+        layout = Layout(Binding.of(model, batch.dataset) if bind is None else bind(model))
         columns = [batch.layout.names.index(name) for name in layout.names]
         outcome = Outcome(*(one if one.ndim == 1 else one[:, columns] for one in found.outcome))
         keep = self.is_kept(members[:1])[:, columns]
@@ -168,10 +169,10 @@ class Field:
             where = np.flatnonzero(owner == number)
             yield self.lineups[number], where, entries[where] - self._firsts[number]
 
-    def own(self, entries: np.ndarray) -> Solution:
+    def own(self, entries: np.ndarray, bind: Callable[[Model], Binding] | None = None) -> Solution:
         """The fits of entries that are all one candidate."""
         ((lineup, _, members),) = self.split(entries)
-        return lineup.own(members)
+        return lineup.own(members, bind)
 
     def describe(self, entries: np.ndarray) -> Any:
         """A table of what a user's penalty or prior may depend on."""

@@ -11,6 +11,7 @@ from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.meat import moving_sums
+from jaxlik.selection.resampling import need_memory
 
 BLOCK = 2**21  # numbers in one block
 
@@ -63,6 +64,7 @@ def blocks(lengths: np.ndarray, costs: np.ndarray | int = 1) -> Iterator[np.ndar
 
 def losses_of(batch: Batch, beta: np.ndarray) -> Iterator[tuple[np.ndarray, Losses]]:
     """Some members' positions, and their losses at β. An undetermined coordinate counts as 0."""
+    need_memory(batch, "Comparing losses row by row")
     query = Query(batch.layout.model.density.logpdf)
     # One tile for all the blocks means one compiled pass.
     batch = replace(batch, starts=1, penalty=None)

@@ -18,7 +18,7 @@ from jaxlik.inference.mass import POINTS, total_mass
 from jaxlik.model.density import Density, call
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.lineup import Field
-from jaxlik.selection.resampling import Piece, Resample
+from jaxlik.selection.resampling import Piece, Resample, is_streamed
 
 _TOLERANCE = 1e-3
 _PROBES = 4  # rows, of one fit or of several
@@ -76,6 +76,7 @@ def _obstacle(solution: Solution) -> str:
     density = _before_censoring(binding.model.density)
     reasons = {
         "it declares no support. Give one in jl.Density(support=...)": density.domain is None,
+        "its rows are streamed": is_streamed(solution.batch),
         "it reads whole columns": not density.rowwise,
         "its response is not one number": binding.row_types[binding.model.response][0] != (),
         "it does its own censoring": bool(density.censoring),

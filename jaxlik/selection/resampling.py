@@ -54,9 +54,20 @@ class Piece(NamedTuple):
         return self.size if self.cluster is None else int(self.cluster.max(initial=-1)) + 1
 
 
-def need_rows(models: Iterable[Any], what: str) -> None:
-    if not all(model.density.rowwise for model in models):
-        raise InputError(f"{what} would split or reorder the rows, and a density with rowwise=False reads them whole.")
+def is_streamed(batch: Batch) -> bool:
+    return batch.layout.binding.sample is not None
+
+
+def need_memory(batch: Batch, what: str) -> None:
+    if is_streamed(batch):
+        raise InputError(f"{what} needs the rows in memory, and these are streamed. Read them with jl.read_table.")
+
+
+def need_rows(batches: Iterable[Batch], what: str) -> None:
+    for batch in batches:
+        need_memory(batch, what)
+        if not batch.layout.model.density.rowwise:
+            raise InputError(f"{what} would split or reorder rows, and a density with rowwise=False reads them whole.")
 
 
 def partition(piece: Piece, shares: np.ndarray, lags: int | None, seed: int) -> Iterator[tuple[Piece, Piece]]:
@@ -159,9 +170,9 @@ class Resample:
 
     def moved(self, batch: Batch, source: np.ndarray) -> Batch:
         """Members of a batch on the origin, now reading these sources. Levels and knots stay as they were learnt."""
-        return replace(batch, layout=replace(batch.layout, binding=self._bound(batch.layout.binding)), source=source)
+        return replace(batch, layout=replace(batch.layout, binding=self.bound(batch.layout.binding)), source=source)
 
-    def _bound(self, binding: Binding) -> Binding:
+    def bound(self, binding: Binding) -> Binding:
         shared = {
             encoder: Encoded([one[self.rows] for one in arrays], {name: one[self.rows] for name, one in codes.items()})
             for encoder, (arrays, codes) in binding.shared.items()

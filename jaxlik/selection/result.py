@@ -111,14 +111,14 @@ class Selection:
         return ranked(self._contest, self._field, self._contest.criterion(criterion, folds))
 
     def differences(self, top: int | None = None) -> Any:
-        """Each ranked candidate's `delta` from the winner, its standard error `se`, and Vuong's `z` and `p_value`.
+        """Each ranked candidate's `delta` from the winner, its standard error `se`, and Vuong's `z` and `pvalue`.
 
         Vuong's test does not hold for `nested` candidates, which have no p-value. `top` keeps each key's best few.
         """
         return comparison.differences(self._ranking, top)
 
     def confidence_set(self, level: float = 0.9, *, draws: int = 2000, seed: int = 0) -> Any:
-        """Hansen, Lunde and Nason's (2011) model confidence set: each ranked candidate's `p_value`, and `included`.
+        """Hansen, Lunde and Nason's (2011) model confidence set: each ranked candidate's `pvalue`, and `included`.
 
         In large samples the included candidates hold the best one with probability `level` or more.
         """

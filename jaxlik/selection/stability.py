@@ -21,7 +21,7 @@ def frequencies(contest: Contest, ranking: Ranking, criterion: Criterion, replic
 
     check_whole("replicates", replicates, 1)
     check_whole("seed", seed, 0)
-    need_rows(contest.models, "The bootstrap")
+    need_rows([plan.base for plan in contest.plans], "The bootstrap")
     dataset, field, sources = contest.dataset, ranking.field, np.flatnonzero(ranking.has_winner)
     members = np.bincount(field.source) * ranking.has_winner
     wins = Counter(dict.fromkeys(zip(sources, field.labels[field.candidate[ranking.first[sources]]]), 0))
