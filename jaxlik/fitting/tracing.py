@@ -43,6 +43,7 @@ class Traced:
     """The program takes each parameter's local values, these constants, these columns, the offsets, then `leading`."""
 
     program: Program
+    parameters: int  # how many
     constants: tuple[str, ...]
     columns: tuple[str, ...]
     products: Mapping[str, str]  # for a vector that is used only as `x @ beta`, the argument x
@@ -51,7 +52,8 @@ class Traced:
 
     def form(self, *, fast: bool) -> Program:
         if fast not in self._forms:
-            self._forms[fast] = improved(self.program, fast=fast)
+            with jax.enable_x64(True):
+                self._forms[fast] = improved(self.program, fast=fast, parameters=self.parameters)
         return self._forms[fast]
 
 
@@ -151,7 +153,7 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
     dropped = {program.inputs[order.index(name)] for name in idle - free.keys()}
     program = program.cut([value for value in program.inputs if value not in dropped], program.outputs)
     kept = [tuple(name for name in names if name not in idle) for names in (constants, spec.columns)]
-    return Traced(program, kept[0], kept[1], products, frozenset(idle & free.keys()))
+    return Traced(program, len(free), kept[0], kept[1], products, frozenset(idle & free.keys()))
 
 
 def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any) -> Any:
@@ -194,7 +196,7 @@ def _line_of(error: BaseException) -> str:
 def _release_arrays(outside: list[tuple[str, Any]]) -> None:
     """JAX rounds a NumPy array to float32 for as long as a float32 trace holds it."""
     arrays = [one for _, one in outside if isinstance(one, np.ndarray) and one.dtype in (np.float64, np.int64)]
-    if any(jax.device_put(array).dtype != array.dtype for array in arrays):
+    if any(jax.make_jaxpr(lambda x=array: x)().out_avals[0].dtype != array.dtype for array in arrays):
         jax.clear_caches()
 
 
