@@ -133,7 +133,7 @@ class Prediction(Results):
         shape = len(se), -1, len(scales)
         ends = wald_by_column(scales, estimate.reshape(shape), se.reshape(shape) * margins[1][:, None, None])
         lower, upper = np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)
-        return Estimate(*map(self._out, (estimate, se, lower, upper)), level)
+        return Estimate(*map(self._out, (estimate, se, lower, upper)), level, is_selected=self._batch.is_selected)
 
     def simulate(self, data: Any = None, *, replicates: int | None = None, seed: int = 0) -> np.ndarray:
         """A response drawn from the fitted model for each row of `data`, or of the fit's own rows.

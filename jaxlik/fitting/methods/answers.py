@@ -58,12 +58,14 @@ class Estimate(_Columns):
     upper: Any
     level: float
     method: str = "wald"
+    is_selected: bool = False
 
     def _columns(self) -> dict[str, Any]:
         return {"estimate": self.estimate, "se": self.se, "lower": self.lower, "upper": self.upper}
 
     def _caption(self) -> str:
-        return f"{100 * self.level:g}% {self.method.replace('wald', 'Wald')} interval"
+        caveat = ", which ignores the selection of the model" * self.is_selected
+        return f"{100 * self.level:g}% {self.method.replace('wald', 'Wald')} interval{caveat}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -125,7 +125,7 @@ class Intervals(Reporting):
             found[..., 2:] = wald(scale, found[..., 0], margin)
         found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
         estimate, se, lower, upper = (self._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
-        return Estimate(estimate, se, lower, upper, level, method)
+        return Estimate(estimate, se, lower, upper, level, method, self._batch.is_selected)
 
     def profile(
         self,
