@@ -141,7 +141,9 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
         result = _as_log_density(result, whole, model.name)
         return jnp.where(jnp.stack(guards).all(), result, -jnp.inf) if guards else result
 
-    closed = checked_jaxpr(row, [*named.values(), *rest], model.name, (query.function, static))
+    # JAX's own samplers use float32 inside, which does a draw no harm.
+    is_draw = any(dtype.kind == "i" for _, dtype in query.leading)
+    closed = checked_jaxpr(row, [*named.values(), *rest], model.name, (query.function, static), may_round=is_draw)
     program, order, products = flatten(closed), list(named), {}
     if find_products and spec.length is None:
         vectors = [order.index(name) for name in free if _is_plain_vector(model.parameters[name])]
@@ -156,7 +158,7 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
     return Traced(program, len(free), kept[0], kept[1], products, frozenset(idle & free.keys()))
 
 
-def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any) -> Any:
+def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any, may_round: bool = False) -> Any:
     """Trace `function`, which calls the user's code in `users_part`, wholly in float64."""
     outside = outside_values(users_part)
     _release_arrays(outside)
@@ -167,7 +169,8 @@ def checked_jaxpr(function: Function, types: list[RowType], name: str, users_par
             f"{name} needs the value of a traced argument in Python{_line_of(error)}: an `if`, `max`, `float()`, a "
             "mask as an index, or a NumPy or math function. Use jnp.where and other jax.numpy functions instead."
         ) from error
-    _refuse_low_precision(name, closed, outside)
+    if not may_round:
+        _refuse_low_precision(name, closed, outside)
     return closed
 
 
