@@ -84,6 +84,10 @@ class Backend:
             raise InputError(f"device must be 'cpu', 'gpu', 'gpu:0' or JAX devices, not {device!r}.")
         return cls(devices, is_resident=devices[0].platform != "cpu" or len(devices) > 1)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Devices belong to one process, so a result that is unpickled uses those of its new home.
+        return Backend.of, ()
+
     @cached_property
     def tile_elements(self) -> int:
         """Members × rows in one tile: what a CPU's cache holds, or a small share of an accelerator's free memory."""

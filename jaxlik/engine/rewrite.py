@@ -1,46 +1,158 @@
 """Every edit that jaxlik makes to a traced log-density. Whatever is not recognised is left alone."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxlik.engine import special
 from jaxlik.engine.program import Array, Node, Program, flatten, trace
+from jaxlik.engine.special.elementary import logistic_tails
 
 # These hold for positive arguments only, and give NaN for the others.
 _FAST = {"lgamma": special.gammaln, "digamma": special.digamma}
 _BODIES = {"scan": ("jaxpr",), "while": ("body_jaxpr",), "cond": ("branches",)}
+_RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim", "copy")
+_EDITED = {"min", "max", "log", "log1p", "pow", "xlogy", "xlog1py", "logaddexp", *_BODIES}
 
 
-def improved(program: Program, *, fast: bool) -> Program:
-    """The same function with consistent derivatives at ties and, if `fast`, quicker special functions."""
-    names = {"min", "max", *_BODIES, *(_FAST if fast else ())}
-    if not any(node.name in names for node in program.nodes):
+def improved(program: Program, *, fast: bool, parameters: int | None = None) -> Program:
+    """The same function with derivatives that are right at ties and in tails, and less work for each row.
+
+    The first `parameters` inputs are differentiated; all of them by default. With `fast`, a few edits assume a positive
+    argument, and give NaN for another.
+    """
+    if not any(_name(node) in _EDITED or (fast and node.name in _FAST) for node in program.nodes):
         return program
-    return trace(partial(program, run=partial(_improve, program, fast)), program.input_types)
+    moving = program.reached_from(program.inputs[:parameters])
+    return trace(lambda *arguments: program(*arguments, run=_Editor(program, moving, fast)), program.input_types)
 
 
 def has_fast_form(program: Program) -> bool:
-    """Whether `fast` changes the program."""
+    """Whether `fast` may turn a number into NaN."""
     return any(node.name in _FAST for node in program.nodes)
 
 
-def _improve(program: Program, fast: bool, node: Node, *operands: Array) -> Array:
-    if node.name in ("min", "max") and jnp.issubdtype(program.types[node.outputs[0]].dtype, jnp.floating):
-        # JAX averages the two derivatives at a tie, which gives betaln(a, a) a wrong Hessian. Taking one side, the
-        # same for min and max, is right wherever the whole expression is smooth.
-        a, b = operands[::-1] if node.inputs[0] in program.constants else operands
-        return jnp.where((a < b) | (b != b), b, a) if node.name == "max" else jnp.where((a < b) | (a != a), a, b)
-    if fast and node.name in _FAST:
-        return _FAST[node.name](*operands)
-    if node.name in _BODIES:
-        bodies = {key: jax.tree.map(_improved_body, node.params[key]) for key in _BODIES[node.name]}
-        node = node._replace(params=node.params | bodies)
-    return node(*operands)
+def _name(node: Node) -> str:
+    """The primitive's name, or that of the JAX function whose own derivative rule the node carries."""
+    if node.name != "custom_jvp_call":
+        return node.name
+    name, _, place = (node.params["call_jaxpr"].jaxpr.debug_info.func_src_info or "").partition(" at ")
+    return name if "/jax/_src/" in place.replace("\\", "/") else ""
+
+
+@dataclass
+class _Editor:
+    """Runs a program's nodes in order, some of them in a better form. Integers stand for the program's values."""
+
+    program: Program
+    moving: set[int]  # the values that depend on parameters
+    fast: bool
+    values: dict[int, Array] = field(default_factory=dict)
+    chances: dict[int, tuple[Array, Array]] = field(default_factory=dict)
+
+    @cached_property
+    def makers(self) -> dict[int, Node]:
+        return {node.outputs[0]: node for node in self.program.nodes if len(node.outputs) == 1}
+
+    def __call__(self, node: Node, *operands: Array) -> Array:
+        self.values.update(zip(node.inputs, operands))
+        kind = self.program.types[node.outputs[0]] if node.outputs else None
+        better = self.edited(node, *operands) if getattr(kind, "dtype", None) == np.float64 else None
+        if better is not None:
+            better = jnp.broadcast_to(better, kind.shape)  # type: ignore[union-attr]
+            return [better] if node.primitive.multiple_results else better
+        if node.name in _BODIES:
+            bodies = {key: jax.tree.map(_improved_body, node.params[key]) for key in _BODIES[node.name]}
+            node = node._replace(params=node.params | bodies)
+        return node(*operands)
+
+    def edited(self, node: Node, *operands: Array) -> Array | None:
+        name, inputs = _name(node), node.inputs
+        if name in ("min", "max"):
+            # JAX averages the two derivatives at a tie, which gives betaln(a, a) a wrong Hessian. Taking one side, the
+            # same for min and max, is right wherever the whole expression is smooth.
+            a, b = operands[::-1] if inputs[0] in self.program.constants else operands
+            return jnp.where((a < b) | (b != b), b, a) if name == "max" else jnp.where((a < b) | (a != a), a, b)
+        if self.fast and name in _FAST:
+            return _FAST[name](*operands)
+        if name == "logaddexp" and any(self.equals(one, 0) for one in inputs):
+            return special.softplus(operands[self.equals(inputs[0], 0)])
+        if name == "pow" and self.is_positive(inputs[1]) and inputs[1] in self.moving:
+            log = self.log(inputs[0])
+            # The base may be 0, where the power and its derivatives are 0.
+            safe = None if log is None else jnp.exp(operands[1] * jnp.where(log == -np.inf, 0.0, log))
+            return None if safe is None else jnp.where(log == -np.inf, 0.0, safe)
+        if name in ("log", "log1p", "xlogy", "xlog1py"):
+            log = self.log1p(inputs[-1]) if "1p" in name else self.log(inputs[-1])
+            if log is None or len(inputs) == 1:
+                return log
+            return operands[0] * jnp.where((operands[0] == 0) & jnp.isinf(log), 0.0, log)
+        return None
+
+    def equals(self, value: int, number: float) -> bool:
+        return value in self.program.constants and bool(np.all(self.program.constants[value] == number))
+
+    def made_by(self, value: int) -> tuple[str, tuple[int, ...]]:
+        node = self.makers.get(value)
+        return ("", ()) if node is None else (node.name, node.inputs)
+
+    def is_positive(self, value: int) -> bool:
+        """Whether it is built from exponentials and positive constants alone, so that its log needs no log."""
+        name, inputs = self.made_by(value)
+        if value in self.program.constants:
+            return bool(np.all(self.program.constants[value] > 0))
+        if name in ("pow", "integer_pow", "square", "sqrt", *_RESHAPES):
+            return self.is_positive(inputs[0])
+        return name == "exp" or (name in ("mul", "div") and all(map(self.is_positive, inputs)))
+
+    def log(self, value: int) -> Array | None:
+        """Its log by a shorter way, if there is one. log(y / eᵘ) is log y − u, whose derivatives cannot overflow."""
+        name, inputs = self.made_by(value)
+        if value not in self.moving or not inputs:
+            return None
+        of = lambda one: jnp.log(self.values[one]) if (log := self.log(one)) is None else log
+        if name == "exp":
+            return self.values[inputs[0]]
+        if name == "logistic":
+            return self.log_chances(inputs[0])[0]
+        if name == "sub" and self.equals(inputs[0], 1):
+            return self.log_complement(inputs[1])
+        if name in _RESHAPES:
+            return None if (log := self.log(inputs[0])) is None else self.makers[value](log)
+        if name == "select_n":  # how jax.scipy.stats guards an argument
+            is_simple = all(one not in self.moving or self.log(one) is not None for one in inputs[1:])
+            return self.makers[value](self.values[inputs[0]], *map(of, inputs[1:])) if is_simple else None
+        if name in ("mul", "div"):
+            is_simple = all(self.is_positive(one) or one not in self.moving for one in inputs)
+            return (jnp.add if name == "mul" else jnp.subtract)(*map(of, inputs)) if is_simple else None
+        if not self.is_positive(value):
+            return None
+        powers = {"square": 2, "sqrt": 0.5, "integer_pow": self.makers[value].params.get("y")}
+        return of(inputs[0]) * (self.values[inputs[1]] if name == "pow" else powers[name])
+
+    def log1p(self, value: int) -> Array | None:
+        name, inputs = self.made_by(value)
+        if name == "exp":
+            return special.softplus(self.values[inputs[0]])
+        return self.log_complement(inputs[0]) if name == "neg" else None
+
+    def log_complement(self, value: int) -> Array | None:
+        """log(1 − p) where p is a logistic function, which would round to 1."""
+        name, inputs = self.made_by(value)
+        if name in _RESHAPES:
+            return None if (log := self.log_complement(inputs[0])) is None else self.makers[value](log)
+        return self.log_chances(inputs[0])[1] if name == "logistic" else None
+
+    def log_chances(self, logit: int) -> tuple[Array, Array]:
+        if logit not in self.chances:
+            self.chances[logit] = logistic_tails(self.values[logit])
+        return self.chances[logit]
 
 
 def _improved_body(closed: Any) -> Any:
@@ -57,9 +169,9 @@ def linear_predictors(program: Program, vectors: list[int], columns: list[int]) 
     """
     column_of = {program.inputs[position]: position for position in columns}
     for node in program.nodes:
-        if node.name == "convert_element_type" and node.inputs[0] in column_of:
-            if program.types[node.outputs[0]].dtype == jnp.float64:
-                column_of[node.outputs[0]] = column_of[node.inputs[0]]
+        is_widening = node.name == "convert_element_type" and node.params["new_dtype"] == np.float64
+        if is_widening and node.inputs[0] in column_of:
+            column_of[node.outputs[0]] = column_of[node.inputs[0]]
 
     inputs, found = list(program.inputs), {}
     for position in vectors:

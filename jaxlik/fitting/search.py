@@ -183,9 +183,12 @@ class Search:
         for _, first, stop in likelihood.locals:
             unit[:, first + 1 : stop] /= np.sqrt(stop - first)
         noise = np.random.default_rng(batch.seed).normal(size=(copies, size))
-        noise[1:] *= np.where(likelihood.saturates, 1.0, np.resize([0.5, 1.0, 2.0, 4.0], copies - 1)[:, None])
         noise[0] = 0
-        points = start[:, None] + noise * (unit * self.chart.is_free)[:, None]
+        # Reals go out by several multiples of that unit; the widest reach at least as far as 0 is.
+        reach = np.resize([0.5, 1.0, 2.0, 4.0, 8.0], copies)[:, None] * unit[:, None]
+        reach[:, 4::5] = np.maximum(reach[:, 4::5], np.abs(start[:, None]))
+        reach = np.where(likelihood.saturates, unit[:, None], reach)
+        points = start[:, None] + noise * reach * self.chart.is_free[:, None]
 
         owner = np.repeat(np.arange(count), copies)
         found = maximise(

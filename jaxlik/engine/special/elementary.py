@@ -22,6 +22,12 @@ def log_sigmoid(x: Array) -> Array:
     return -_softplus(-as_float(x))
 
 
+def logistic_tails(x: Array) -> tuple[Array, Array]:
+    """`log_sigmoid` of x and of −x, from one exp and one log."""
+    larger = log_sigmoid(jnp.where(x > 0, x, -x))
+    return larger + jnp.where(x > 0, 0.0, x), larger - jnp.where(x > 0, x, 0.0)
+
+
 @from_jet
 def _softplus(x: Array) -> Jet:
     is_positive = x > 0

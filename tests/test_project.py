@@ -1,0 +1,45 @@
+"""The layering of the package, a light import, and the examples in the manual."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["errors", "render", "engine", "inference", "model", "data", "fitting", "selection", "study", "plots", "cli"]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_layer_imports_only_those_above_it(layer):
+    files = [*(ROOT / "jaxlik").glob(f"{layer}.py"), *(ROOT / "jaxlik" / layer).rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    names = [f"{x.module}.{alias.name}" for x in nodes if isinstance(x, ast.ImportFrom) for alias in x.names]
+    names += [alias.name for x in nodes if isinstance(x, ast.Import) for alias in x.names]
+    imported = {name.split(".")[1] for name in names if name.startswith("jaxlik.")}
+    assert files and not imported & set(LAYERS[LAYERS.index(layer) + 1 :])
+
+
+def test_import_loads_no_heavy_library():
+    heavy = ["formulaic", "matplotlib", "optax", "pandas", "pyarrow", "pydantic", "scipy.stats", "typer"]
+    code = f"import sys, jaxlik; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
+def test_the_examples_run_without_a_warning(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    scope = {"__name__": "example"}
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(compile(block, page.name, "exec"), scope)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert len(scope) > 2
