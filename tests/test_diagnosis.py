@@ -145,3 +145,13 @@ def test_an_array_that_a_float32_trace_holds_keeps_its_precision():
     fit = jl.fit(jl.Model(mixed, loc=jl.real()), DATA)
     assert fit.estimate[0] == pytest.approx(DATA["y"].mean() / weights.sum(), rel=1e-12)
     assert held(np.ones(2)).dtype == np.float32
+
+
+def test_a_maximum_far_out_on_a_flat_scale_is_not_taken_for_a_tail():
+    y = np.random.RandomState(1).normal(size=(200, 100))
+    with pytest.warns(jl.FitWarning):
+        fits = jl.fit_many(jl.families.student_t("y"), {}, over={"y": y})
+    z = (y - y.mean(axis=1, keepdims=True)) / y.std(axis=1, keepdims=True)
+    kurtosis = (z**4).mean(axis=1)
+    assert set(fits.status) == {"converged", "boundary"}
+    assert fits.ok[kurtosis > 3.005].all() and not fits.ok[kurtosis < 2.9].any()

@@ -302,10 +302,11 @@ class _Checks:
         if not is_wrong.any():
             return
         dataset, part = self.dataset, self.part
-        is_wrong = is_wrong.reshape(*is_wrong.shape[:2], -1).any(axis=2) & (part.count is None or part.count > 0)
+        is_wrong = np.asarray(is_wrong.reshape(*is_wrong.shape[:2], -1).any(axis=2))
+        is_wrong = is_wrong if part.count is None else is_wrong & (part.count > 0)
         position, starts = dataset.position(part.rows), np.cumsum(part.lengths) - part.lengths
         is_own = dataset.is_grouped or any(_reads_over(dataset, one.variables) for one in encoders)
-        for source in np.flatnonzero(part.total(is_wrong)):
+        for source in np.flatnonzero(part.total(is_wrong)).tolist():
             first, line = (starts[source], 0) if part.is_ragged else (0, min(source, len(is_wrong) - 1))
             rows = first + np.flatnonzero(is_wrong[line, first : first + part.lengths[source]])
             example = "" if values is None else f"; the first holds {values[min(line, len(values) - 1), rows[0]]}"

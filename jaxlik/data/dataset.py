@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +50,8 @@ class Sampling:
         return [one for one in self.roles.values() if isinstance(one, str)]
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Part:
     """Some sources. Arrays are (sources or 1, n, ...), or (1, all their rows) if they are ragged."""
 
     rows: slice | np.ndarray  # of the dataset
@@ -83,7 +84,7 @@ class Part(NamedTuple):
         dense = np.broadcast_to(dense, (len(self.lengths), *dense.shape[1:]))
         return dense[np.arange(dense.shape[1]) < self.lengths[:, None]][None]
 
-    @property
+    @cached_property
     def sizes(self) -> np.ndarray:
         """(sources,): n, the number of rows that count."""
         return self.lengths.astype(float) if self.count is None else self.total(self.count)
@@ -146,10 +147,10 @@ class Dataset:
         if weight is None:
             return part
         if self.weight_unit is not None:
-            return part._replace(weight=weight / self.weight_unit)
+            return replace(part, weight=weight / self.weight_unit)
         means = part.total(weight if count is None else weight * count) / np.maximum(part.sizes, 1e-300)
         is_shared = not part.is_ragged and len(weight) == 1 and (count is None or len(count) == 1)
-        return part._replace(weight=weight / part.spread(np.where(means > 0, means, 1.0)[: 1 if is_shared else None]))
+        return replace(part, weight=weight / part.spread(np.where(means > 0, means, 1.0)[: 1 if is_shared else None]))
 
     def _read(self, matrix: Any, members: np.ndarray) -> np.ndarray:
         block = matrix[members[0] : members[-1] + 1] if (np.diff(members) == 1).all() else matrix[members]

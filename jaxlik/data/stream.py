@@ -158,7 +158,7 @@ def _stream(source: ParquetSource, names: Sequence[str], variables: Sequence[str
     labels = pc.unique(pa.concat_arrays([x for one in surveys for x in one.labels])) if sampling.cluster else None
     if labels is not None and len(labels) < 2:
         raise InputError("Clustered errors need at least 2 clusters, and all rows are in one.")
-    counts = _Unread.fromkeys(names), rows, np.array([rows]), source.rows
+    counts: Any = _Unread.fromkeys(names), rows, np.array([rows]), source.rows
     roles = {"weights": sample.weights, "frequency": sample.frequency, "cluster": sample.cluster}
     return Stream(
         *counts,

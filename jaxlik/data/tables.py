@@ -82,9 +82,9 @@ class Table:
 
     def check_order(self, labels: Any, name: str) -> None:
         """Rows are matched by position, which is a mistake if they carry the same labels in another order."""
-        if self.index is not None and not self.index.equals(labels) and labels.isin(self.index).all():
-            if self.index.isin(labels).all():
-                raise InputError(f"{name!r} labels the same rows as the data, in another order. Reindex it first.")
+        index = self.index
+        if index is not None and not index.equals(labels) and labels.isin(index).all() and index.isin(labels).all():
+            raise InputError(f"{name!r} labels the same rows as the data, in another order. Reindex it first.")
 
     def any_length(self) -> int | None:
         """The number of rows, even if no column has been read."""
@@ -124,7 +124,7 @@ def as_column(values: Any, name: str) -> Column:
     else:
         raise InputError(f"{name!r} must hold real numbers, not {array.dtype} of shape {array.shape}.")
     if np.ma.is_masked(values):
-        mask = np.ma.getmaskarray(values).reshape(len(array), -1).any(axis=1)
+        mask: Any = np.ma.getmaskarray(values).reshape(len(array), -1).any(axis=1)
         column = column._replace(missing=mask if column.missing is None else mask | column.missing)
     return column
 

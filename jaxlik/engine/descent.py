@@ -1,6 +1,7 @@
 """One member's loss as a plain function of φ, and optax's optimisers on it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ class Whole(NamedTuple):
         return jax.device_put(whole, problem.backend.devices[0])
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     """Minus the penalised log-likelihood."""
 
     likelihood: Likelihood

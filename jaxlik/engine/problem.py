@@ -59,7 +59,8 @@ class Members(NamedTuple):
         )
 
 
-class _Pass(NamedTuple):
+@dataclass(frozen=True)
+class _Pass:
     """`tile_sums` as a kernel that hashes by value."""
 
     order: Order
@@ -159,7 +160,8 @@ class Problem:
         return own() if self.rows.combine is None else self.rows.combine(lambda: np.asarray(own()))
 
     def _own_total(self, kernel: Kernel, arrays: tuple, is_resident: bool) -> Array:
-        blocks, total = self._blocks(), None
+        blocks = self._blocks()
+        total: Any = None
         size, entries = len(blocks[0][0]), sum(real for _, _, real in blocks)
         for _, block, _, result in self._launch(kernel, arrays, blocks):
             _, owner, real = blocks[block]
@@ -172,7 +174,7 @@ class Problem:
                 total[block * size : block * size + real] += np.asarray(result)[:real]
         if not is_resident and entries > len(self):
             owner = self.rows.entries(self.source)[1]
-            total = np.add.reduceat(total, np.flatnonzero(np.diff(owner, prepend=-1)), axis=0)  # type: ignore[arg-type]
+            total = np.add.reduceat(total, np.flatnonzero(np.diff(owner, prepend=-1)), axis=0)
         return total
 
     def resident_sums(self, phi: Array, order: Order) -> Sums:
@@ -214,7 +216,8 @@ class Problem:
         return self.rows.combined(lambda: self._own_collection(kernel, phi, arrays, clusters))
 
     def _own_collection(self, kernel: Kernel, phi: np.ndarray, arrays: tuple, clusters: int | None) -> Any:
-        blocks, totals, structure = self._blocks(), [], None
+        blocks, structure = self._blocks(), None
+        totals: list[np.ndarray] = []
         length = int(self.rows.lengths[self.source].max()) if clusters is None else clusters
         per_member = (self.members.theta(phi), self.members.constants, *arrays)
         for number, block, tile, result in self._launch(kernel, per_member, blocks):

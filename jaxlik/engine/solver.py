@@ -59,7 +59,8 @@ def assign(whole: Any, index: np.ndarray, part: Any) -> None:
             target[index] = values
 
 
-def _members(tree: Any, index: np.ndarray) -> Any:
+def members_of(tree: Any, index: np.ndarray) -> Any:
+    """Gather from each array of a tree, none of which is shared."""
     return jax.tree.map(lambda leaf: take_rows(leaf, index), tree)
 
 
@@ -69,7 +70,7 @@ def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order) -> Asce
     # A small problem compiles one pass. A large one leaves the last pass's extra sums out of the others.
     early = min(order, Order.NEWTON) if problem.is_large else order
     shapes = [(size,), (), (size,), (size, size), (size,), (), (), (size, size), (len(problem.likelihood.locals),) * 2]
-    result = Ascent(*(np.full((count, *shape), np.nan, order="F") for shape in shapes[:-1]), None)
+    result = Ascent._make([*(np.full((count, *shape), np.nan, order="F") for shape in shapes[:-1]), None])
 
     active = np.arange(count)
     position = backend.put(take_rows(np.asfortranarray(start), padded(active, backend.length(count))))
@@ -83,12 +84,12 @@ def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order) -> Asce
                 result = result._replace(peak=np.full((count, *shapes[-1]), np.nan, order="F"))
             finished = (*state.point[:6], state.verdict, sums.meat, sums.peak)
             if backend.is_resident or len(rest):
-                finished = _members(finished, padded(done, backend.length(len(done))))
-            assign(result, active[done], jax.tree.map(lambda leaf, n=len(done): np.asarray(leaf)[:n], finished))
+                finished = members_of(finished, padded(done, backend.length(len(done))))
+            assign(result, active[done], [None if x is None else np.asarray(x)[: len(done)] for x in finished])
             if not len(rest):
                 return result
             active, problem = active[rest], problem.take(rest)
-            state = _members(state, padded(rest, backend.length(len(rest))))
+            state = members_of(state, padded(rest, backend.length(len(rest))))
         may_end = early == order or (np.asarray(state.point.decrement)[: len(active)] < steps.NEAR).any()
         sums = problem.resident_sums(state.trial, order if may_end else early)
         state = backend.run(steps.advance, tier, state, sums, saturates, static=1)
@@ -105,7 +106,7 @@ def _ascend(problem: Problem, start: np.ndarray, order: Order, first: np.ndarray
         if ascent.peak is None and again.peak is not None:
             ascent = ascent._replace(peak=np.full((len(start), *again.peak.shape[1:]), np.nan))
         better = np.flatnonzero((again.verdict < Verdict.STOPPED) | ~(again.value < ascent.value[left]))
-        assign(ascent, left[better], _members(again, better))
+        assign(ascent, left[better], members_of(again, better))
     return ascent
 
 
@@ -124,7 +125,7 @@ def maximise(
         _settle_edges(problem, ascent, np.broadcast_to(is_whole, start.shape), at_edge, order)
         saturates = problem.likelihood.saturates
         status[troubled], direction[troubled], has_supremum = diagnose(
-            _members(ascent, troubled), start[troubled], saturates
+            members_of(ascent, troubled), start[troubled], saturates
         )
         status[at_edge.any(axis=1)] = Status.BOUNDARY
         ascent.value[troubled[~has_supremum]] = np.nan
@@ -146,7 +147,7 @@ def running_off(point: Any, is_whole: Any) -> Any:
 def _settle_edges(problem: Problem, ascent: Ascent, is_whole: np.ndarray, at_edge: np.ndarray, order: Order) -> None:
     """Hold each whole coordinate that runs off where it is. A member whose other coordinates converge is updated."""
     index = np.flatnonzero(ascent.verdict == Verdict.TAIL)
-    part, held = _members(ascent, index), np.zeros((len(index), at_edge.shape[1]), bool)
+    part, held = members_of(ascent, index), np.zeros((len(index), at_edge.shape[1]), bool)
     while len(index):
         running = running_off(part, is_whole[index]) & (part.verdict == Verdict.TAIL)[:, None]
         going = np.flatnonzero(running.any(axis=1))
@@ -157,7 +158,7 @@ def _settle_edges(problem: Problem, ascent: Ascent, is_whole: np.ndarray, at_edg
         rest = replace(rest, members=rest.members._replace(free=rest.members.free & ~held))
         part = climb(rest, part.position[going], FAST, order)
         settled = np.flatnonzero(part.verdict == Verdict.CONVERGED)
-        assign(ascent, index[settled], _members(part, settled))
+        assign(ascent, index[settled], members_of(part, settled))
         at_edge[index[settled]] = held[settled]
 
 

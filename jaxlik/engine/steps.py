@@ -103,11 +103,13 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
 
     is_fading = accepted & was_finishing & (change < -0.5) & (new.decrement > old.decrement / 10)
     fading, shrinking = (state.fading + 1) * is_fading, state.shrinking * is_fading
+    is_tail = (fading >= 3) & (new.decrement < 1e-4)
     if xp is not np or is_fading.any():
         curvature = xp.abs(linalg.diagonal(new.information))
         last, following = ((curvature * point.newton**2).sum(axis=1) for point in (old, new))
         shrinking = (shrinking + 1) * (is_fading & (following < 0.8**2 * last))
-    is_tail = (fading >= 3) & (new.decrement < 1e-4)
+        # While the steps still shorten, a maximum may lie ahead, far out on a flat scale.
+        is_tail &= (following > 0.95**2 * last) | (new.decrement < 1e-9)
 
     if tier.is_careful:
         damping = xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * 4)

@@ -25,7 +25,7 @@ _MOST_FOR_MATRICES = 5000
 class Redrawn(NamedTuple):
     """Changes to the data of m members, as (m, n, ...) arrays over the rows of each member's source."""
 
-    count: np.ndarray | None = None  # multiplies each row's count
+    count: np.ndarray | None = None  # type: ignore[assignment]  # multiplies each row's count
     response: np.ndarray | None = None
 
 
@@ -113,7 +113,9 @@ class Batch:
     def _row_numbers(self) -> tuple[int, int]:
         """How many numbers one row holds: in all, and of those that members cannot share."""
         layout, dataset, binding = self.layout, self.dataset, self.layout.binding
-        sizes = [(int(np.prod(binding.row_types[name][0])), binding.columns[name]) for name in binding.columns]
+        sizes: list[tuple[int, Any]] = [
+            (int(np.prod(binding.row_types[name][0])), binding.columns[name]) for name in binding.columns
+        ]
         sizes += [(len(design.names), design) for design in layout.designs if not isinstance(design, str)]
         total = 1 + sum(size for size, _ in sizes)
         if self.is_ragged:

@@ -61,7 +61,7 @@ def estimator(
 
 
 def _require_float64() -> None:
-    if not jax.config.jax_enable_x64:
+    if not jax.enable_x64.value:
         raise InputError(
             "jl.estimator runs inside your own JAX transformations, so it needs float64 switched on: call "
             "jax.config.update('jax_enable_x64', True) first."

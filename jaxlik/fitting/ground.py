@@ -5,7 +5,7 @@ solver moves φ, which spans a member's free coordinates: β = held + Tφ.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,7 +40,8 @@ class Chart(NamedTuple):
         return linalg.apply(self.backward, np.where(self.is_active, beta, 0.0)) * self.is_free
 
 
-class _InBeta(NamedTuple):
+@dataclass(frozen=True)
+class _InBeta:
     """A penalty on β as one on φ."""
 
     function: Callable[..., Any]
@@ -126,7 +127,8 @@ class Ground:
         is_kept = np.ones((1, layout.size), bool) if batch.keep is None else batch.keep
         is_active = is_free = is_kept & ~is_absent
         held = None if batch.held is None else np.where(is_kept | is_absent, 0.0, batch.held)
-        basis, backward, forward = None, upper, None
+        basis, forward = None, None
+        backward: Any = upper
         if upper is not None:
             if not is_active.all():
                 basis, backward = orthonormalise(
@@ -154,7 +156,7 @@ def _redrawn(batch: Batch, inputs: Inputs) -> Inputs:
     part, (count, response) = inputs.part, batch.redraw(batch.ids, int(batch.lengths.max()))
     if count is not None:
         count = part.from_dense(count) * (1.0 if part.count is None else part.count)
-        inputs = inputs._replace(part=part._replace(count=count))
+        inputs = inputs._replace(part=replace(part, count=count))
     if response is not None:
         name = batch.layout.model.response
         response = part.from_dense(np.asarray(response, inputs.columns[name].dtype))

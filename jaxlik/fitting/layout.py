@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlik.data.binding import Binding, Inputs
@@ -127,13 +128,14 @@ class Layout:
         empty = frozenset(name for name, width in self.widths.items() if width == 0)
         length = None if density.rowwise else binding.dataset.length
         spec = RowSpec(binding.row_types, tuple(binding.offsets), empty, length)
-        return traced(self.model, self.query or Query(density.logpdf), spec, find_products=self.query is None)
+        with jax.enable_x64(True):
+            return traced(self.model, self.query or Query(density.logpdf), spec, find_products=self.query is None)
 
     @cached_property
     def design_of(self) -> dict[str, Design | str]:
         """For each parameter that the engine treats as a linear predictor: its design, or the argument that is one."""
         designs: dict[str, Design | str] = {x: one for x, one in self.binding.designs.items() if self.widths[x]}
-        return designs | self.traced.products
+        return {**designs, **self.traced.products}
 
     @cached_property
     def designs(self) -> list[Design | str]:

@@ -22,13 +22,13 @@ def message(solution: Solution, member: int, *, name_rows: bool) -> str:
     if status == Status.CONVERGED:
         return "Converged to a verified maximum." + _notes(solution, member)
     if status == Status.BOUNDARY:
-        edges = [_course(solution, member, j) for j in np.flatnonzero(outcome.at_edge[member])]
+        edges = [_course(solution, member, j) for j in np.flatnonzero(outcome.at_edge[member]).tolist()]
         return (
             f"The maximum is on the edge of the domain: {listing(edges)}. The other estimates and errors hold it "
             "there. The simpler model that this limit equals fits as well; use that." + _notes(solution, member)
         )
     if status == Status.DIVERGED:
-        courses = listing((_course(solution, member, j) for j in np.flatnonzero(blame)), 8)
+        courses = listing((_course(solution, member, j) for j in np.flatnonzero(blame).tolist()), 8)
         if np.isnan(outcome.loglik[member]):
             return (
                 f"The likelihood grows without bound as {courses}. The model can fit some rows exactly, as with "
@@ -56,9 +56,9 @@ def message(solution: Solution, member: int, *, name_rows: bool) -> str:
         )
     if status == Status.STALLED:
         return (
-            f"The solver stopped short of a verified maximum, with the likelihood still sloping in {blamed}. It may have "
-            "a kink, an edge of its support, or a value that rounds to 0 or 1 there. Try init= or starts=, or write the "
-            "density smoothly and on the link scale."
+            f"The solver stopped short of a verified maximum, with the likelihood still sloping in {blamed}. It may "
+            "have a kink, an edge of its support, or a value that rounds to 0 or 1 there. Try init= or starts=, or "
+            "write the density smoothly and on the link scale."
         )
     fault = solution.faults.get(int(solution.batch.source[member]))
     return fault or _invalid_start(solution, member, name_rows)

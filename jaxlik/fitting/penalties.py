@@ -1,7 +1,8 @@
 """A user's penalty on the parameters, as one on β."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,8 @@ _MOST_CACHED = 64
 _programs: dict[Hashable, Program] = {}
 
 
-class _Scaled(NamedTuple):
+@dataclass(frozen=True)
+class _Scaled:
     """Constants are arguments, so that a new strength in a closure needs no new code."""
 
     program: Program
@@ -36,7 +38,7 @@ def penalty_value(layout: Layout, function: Callable[..., Any], beta: Array, hyp
         value = jnp.asarray(call(function, hyper, params), float)
     except KeyError as error:
         raise InputError(
-            f"The penalty reads {error}, which is not a parameter. {did_you_mean(*error.args, params)}"
+            f"The penalty reads {error}, which is not a parameter. {did_you_mean(error.args[0], params)}"
         ) from error
     if value.size != 1:
         raise InputError(f"The penalty must return one number, not shape {value.shape}. Sum it.")

@@ -7,11 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from jaxlik.engine import linalg, steps
-from jaxlik.engine.backend import take, take_rows
+from jaxlik.engine.backend import take
 from jaxlik.engine.descent import Descent, Loss, Whole, descend
 from jaxlik.engine.problem import Problem
 from jaxlik.engine.rewrite import has_fast_form
-from jaxlik.engine.solver import Maximum, Status, assign, climb, maximise
+from jaxlik.engine.solver import Maximum, Status, assign, climb, maximise, members_of
 from jaxlik.engine.sums import Order
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.ground import Chart
@@ -23,10 +23,6 @@ _SAME_MAXIMUM = 1e-3
 
 def order_of(batch: Batch) -> Order:
     return Order.PEAK if batch.checks_leverage else Order.MEAT
-
-
-def _members(maximum: Maximum, index: np.ndarray) -> Maximum:
-    return Maximum(*(None if one is None else take_rows(one, index) for one in maximum))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +59,7 @@ class Search:
             )
             if maximum.peak is not None:
                 maximum.peak[index[better]] = np.nan
-            assign(maximum, index[better], _members(again, better))
+            assign(maximum, index[better], members_of(again, better))
             maxima[index[better]], needs_exact[index[better]] = met[better], is_exact
         return maximum, maxima, needs_exact
 
@@ -143,20 +139,19 @@ class Search:
             pilot = climb(self._thinned, start, steps.FAST, self._early_order)
             is_sound = pilot.verdict == steps.Verdict.CONVERGED
             return np.where(is_sound[:, None], pilot.position, start) if is_sound.any() else None
-        sources, owner = np.unique(self.problem.source, return_inverse=True)
-        batch, members = self.batch, self.problem.members
-        if batch.keep is None or batch.held is not None or batch.constants or batch.penalty or batch.init:
+        batch = self.batch
+        differs_only_in_mask = batch.held is None and not (batch.constants or batch.penalty or batch.init)
+        if batch.keep is None or self.problem.members.basis is None or not differs_only_in_mask:
             return None
-        return (
-            self._from_full_model(start, sources, owner)
-            if members.basis is not None and len(batch) >= 8 * len(sources)
-            else None
-        )
+        sources, owner = np.unique(self.problem.source, return_inverse=True)
+        return self._from_full_model(start, batch.keep, sources, owner) if len(batch) >= 8 * len(sources) else None
 
-    def _from_full_model(self, start: np.ndarray, sources: np.ndarray, owner: np.ndarray) -> np.ndarray | None:
+    def _from_full_model(
+        self, start: np.ndarray, keep: Any, sources: np.ndarray, owner: np.ndarray
+    ) -> np.ndarray | None:
         """Each subset's maximum in the quadratic approximation to the model that holds them all."""
         ground = self.starts.ground
-        batch = replace(self.batch, source=ground.sources[sources], keep=self.batch.keep.any(axis=0, keepdims=True))  # type: ignore[union-attr]
+        batch = replace(self.batch, source=ground.sources[sources], keep=keep.any(axis=0)[None])
         problem, chart = ground.pose(batch, self.problem.is_large)
         full = Search(batch, self.starts, problem, chart)
         pilot = climb(problem, full.first_start(), steps.FAST, self._early_order)
@@ -202,4 +197,4 @@ class Search:
         best = np.where(np.isfinite(verified).any(axis=1), is_best.argmax(axis=1), fallback)
         heights = np.sort(verified, axis=1)
         maxima = (np.diff(heights, axis=1, prepend=-np.inf) > _SAME_MAXIMUM).sum(axis=1)
-        return _members(found, np.arange(count) * copies + best), maxima.astype(np.int32)
+        return members_of(found, np.arange(count) * copies + best), maxima.astype(np.int32)

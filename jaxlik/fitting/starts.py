@@ -123,10 +123,7 @@ class Starts:
         if block.design is None:
             return values.mean(axis=1, keepdims=True)
         white, inverse = self._regressors[block.design]
-        if values.shape[1] == 1:
-            moments = values * white.mean(axis=2)
-        else:
-            moments = linalg.apply(white, values) / white.shape[2]
+        moments = values * white.mean(axis=2) if values.shape[1] == 1 else linalg.apply(white, values) / white.shape[2]
         if offset is not None:
             moments = moments - (white @ offset[:, :, None])[:, :, 0] / white.shape[2]
         return linalg.apply(inverse, moments)

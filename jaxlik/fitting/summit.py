@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import take, take_rows
+from jaxlik.engine.backend import take
 from jaxlik.engine.derivatives import Terms
 from jaxlik.engine.linalg import Array
 from jaxlik.engine.problem import Problem
-from jaxlik.engine.solver import Maximum, Status
+from jaxlik.engine.solver import Maximum, Status, members_of
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.ground import Chart
 from jaxlik.inference import leverage, meat
@@ -50,8 +50,7 @@ class Summit:
         return len(self.index)
 
     def take(self, index: np.ndarray) -> "Summit":
-        maximum = Maximum(*(None if one is None else take_rows(one, index) for one in self.maximum))
-        parts = self.problem.take(index), take(self.chart, index), maximum, self.sizes[index]
+        parts = self.problem.take(index), take(self.chart, index), members_of(self.maximum, index), self.sizes[index]
         return Summit(self.batch.take(index), self.index[index], *parts)
 
     def pieces(self, numbers: float) -> Iterator[tuple[np.ndarray, "Summit"]]:
