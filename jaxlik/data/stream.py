@@ -1,4 +1,4 @@
-"""Rows that stay in their files. One pass counts them, fixes the levels and draws a sample; the fit reads them again."""
+"""Rows that stay in their files. One pass counts them, fixes the levels and draws a sample."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -114,7 +114,7 @@ class Batch:
         """How many numbers one row holds: in all, and of those that members cannot share."""
         layout, dataset, binding = self.layout, self.dataset, self.layout.binding
         sizes: list[tuple[int, Any]] = [
-            (int(np.prod(binding.row_types[name][0])), binding.columns[name]) for name in binding.columns
+            (int(np.prod(binding.row_types[name][0])), one) for name, one in binding.columns.items()
         ]
         sizes += [(len(design.names), design) for design in layout.designs if not isinstance(design, str)]
         total = 1 + sum(size for size, _ in sizes)
