@@ -1,6 +1,6 @@
 """Random numbers that depend only on a stream's number and a position in it.
 
-A replicate's draws are then the same whichever others it is computed with, and can be made again instead of stored.
+A replicate's draws are then the same whichever others it is computed with.
 """
 
 import numpy as np

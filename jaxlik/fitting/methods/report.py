@@ -88,7 +88,7 @@ class Reporting(Results):
         where = "" if self._is_single else f"In {members.sum():,} of the fits ({listing(self.keys[members])}): "
         text = (
             f"{where}The errors of {names} rest on a single {unit}, whose variance cannot be seen, so the robust "
-            f"ones are too small. See leverage({'clusters=True' * (unit == 'cluster')}). Merge levels, or drop the term."
+            f"ones are too small. See leverage({'clusters=True' * (unit == 'cluster')}). Merge levels, or drop terms."
         )
         return [Note(text, is_alarm=True)]
 

@@ -1,10 +1,13 @@
 """Bootstrap replicates, as a batch whose members redraw their row counts or their responses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from jaxlik.engine import linalg
 from jaxlik.engine.memory import require_memory
 from jaxlik.engine.solver import Status
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
@@ -13,6 +16,7 @@ from jaxlik.fitting.methods import queries
 from jaxlik.fitting.methods.covariances import dense_rows, why_rows_are_tied
 from jaxlik.fitting.methods.restricted import copies_of
 from jaxlik.fitting.prediction import check_whole, simulated
+from jaxlik.fitting.progress import Progress
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.fitting.summit import Summit
 from jaxlik.inference import draws
@@ -62,19 +66,54 @@ class Resampler:
 
     def refit(self, summit: Summit, function: Callable[[Solution], np.ndarray]) -> np.ndarray:
         """(m, replicates, ...): a function of the solved replicates, which is NaN for those without a maximum."""
-        batch, count = summit.batch, self.replicates
-        require_memory(8 * len(summit) * self.work(summit.phi.shape[1]), f"{count:,} replicates")
+        require_memory(8 * len(summit) * self.work(summit.phi.shape[1]), f"{self.replicates:,} replicates")
+        parts = []
+        with Progress(len(summit) * self.replicates, "Bootstrap") as progress:
+            for owner, batch in self._batches(summit):
+                solution = solve(batch, progress)
+                parts.append(function(solution))
+                has_failed = solution.outcome.status > Status.BOUNDARY
+                parts[-1][has_failed] = np.nan
+                np.add.at(self.failures, owner[has_failed], 1)
+        self.tried += len(summit) * self.replicates
+        return np.concatenate(parts).reshape(len(summit), self.replicates, *parts[0].shape[1:])
+
+    def _batches(self, summit: Summit) -> Iterator[tuple[np.ndarray, Batch]]:
+        """The replicates in order, as many at a time as memory holds the draws of; and the member that owns each."""
+        batch, count, tiling = summit.batch, self.replicates, None
         if self.kind == "parametric":
             batch = _with_real_response(_with_rows_repeated(batch), summit.beta)
-        ids = np.arange(len(summit) * count)
-        # From the edge of its domain, a parameter would feel no pull back.
-        copies = copies_of(batch, ids // count, np.where(summit.maximum.at_edge, 0.0, summit.beta))
-        solution = solve(replace(copies, redraw=_Redraw(self, batch, summit.beta), ids=ids))
-        values, has_failed = function(solution), solution.outcome.status > Status.BOUNDARY
-        values[has_failed] = np.nan
-        self.failures[summit.index] = has_failed.reshape(-1, count).sum(axis=1)
-        self.tried += len(ids)
-        return values.reshape(len(summit), count, *values.shape[1:])
+        longest = int(batch.lengths.max())
+        step = max(batch.backend.chunk_elements // (4 * longest), 1)
+        step = -(-count // -(-count // step))  # equal parts waste no tile
+        for index, piece in summit.pieces(4.0 * longest * (count + summit.phi.shape[1])):
+            scores = None if self.kind == "parametric" else piece.scores()
+            for first in range(0, count, step):
+                owner, replicate = np.meshgrid(index, np.arange(first, min(first + step, count)), indexing="ij")
+                owner, streams = owner.ravel(), draws.streams(self.seed, batch.source[owner.ravel()], replicate.ravel())
+                # From the edge of its domain, a parameter would feel no pull back.
+                copies = copies_of(batch, owner, np.where(summit.maximum.at_edge, 0.0, summit.beta))
+                if scores is None:
+                    drawn = Redrawn(response=np.nan_to_num(simulated(copies, summit.beta[owner], streams)))
+                else:
+                    drawn = Redrawn(self._counts(piece.batch, scores[1], streams))
+                    copies = replace(copies, start=copies.start + _first_steps(piece, *scores, drawn.count))
+                copies = replace(copies, redraw=partial(_stored, drawn), ids=np.arange(len(owner)))
+                # All parts share the first one's compiled code.
+                tiling = tiling or copies.tiling
+                yield summit.index[owner], replace(copies, pinned=tiling)
+
+    def _counts(self, batch: Batch, copies: np.ndarray, streams: np.ndarray) -> np.ndarray:
+        """(replicates of all members, n): the factor on each row's count, given those (m, n) `copies`."""
+        spread = lambda values: values if len(values) == 1 else np.repeat(values, len(streams) // len(batch), axis=0)
+        if self.kind == "rows":
+            copies = spread(copies[:1] if (copies == copies[0]).all() else copies)
+            drawn = draws.resampled(streams, copies)
+            return drawn if batch.dataset.frequency is None else drawn / np.maximum(copies, 1)
+        codes = np.broadcast_to(batch.dataset.cluster[dense_rows(batch)], copies.shape)  # type: ignore[index]
+        is_present = np.zeros((len(copies), codes.max() + 1))
+        is_present[np.nonzero(copies)[0], codes[copies > 0]] = 1
+        return np.take_along_axis(draws.resampled(streams, spread(is_present)), spread(codes), axis=1)
 
     def warn(self) -> None:
         if failed := int(self.failures.sum()):
@@ -85,38 +124,15 @@ class Resampler:
             )
 
 
-@dataclass(frozen=True, eq=False)
-class _Redraw:
-    """Replicate b of member i has the id i B + b. Its draws depend only on the seed, the member's source and b."""
-
-    plan: Resampler
-    batch: Batch
-    beta: np.ndarray
-
-    def __call__(self, ids: np.ndarray, length: int) -> Redrawn:
-        owner, replicate = np.divmod(ids, self.plan.replicates)
-        batch, streams = self.batch.take(owner), draws.streams(self.plan.seed, self.batch.source[owner], replicate)
-        if self.plan.kind == "parametric":
-            return Redrawn(response=np.nan_to_num(simulated(replace(batch, pinned=None), self.beta[owner], streams)))
-        copies = _copies(batch)
-        if self.plan.kind == "rows":
-            drawn = draws.resampled(streams, copies)
-            return Redrawn(drawn if batch.dataset.frequency is None else drawn / np.maximum(copies, 1))
-        codes = np.broadcast_to(batch.dataset.cluster[dense_rows(batch)], copies.shape)  # type: ignore[index]
-        is_present = np.zeros((len(copies), codes.max() + 1))
-        is_present[np.nonzero(copies)[0], codes[copies > 0]] = 1
-        return Redrawn(np.take_along_axis(draws.resampled(streams, is_present), codes, axis=1))
+def _stored(drawn: Redrawn, ids: np.ndarray, length: int) -> Redrawn:
+    rows = slice(ids[0], ids[-1] + 1) if (np.diff(ids) == 1).all() else ids
+    return Redrawn(*(None if one is None else one[rows, :length] for one in drawn))
 
 
-def _copies(batch: Batch) -> np.ndarray:
-    """(m or 1, n): how often each row occurs."""
-    part = batch.dataset.part(batch.source, batch.is_ragged)
-    if not batch.is_ragged:
-        return np.ones((1, part.lengths[0])) if part.count is None else part.count
-    copies = (np.arange(part.lengths.max()) < part.lengths[:, None]) * 1.0
-    if part.count is not None:
-        copies[copies > 0] = part.count[0]
-    return copies
+def _first_steps(summit: Summit, scores: np.ndarray, copies: np.ndarray, factors: Any) -> np.ndarray:
+    """Each replicate's first-order change in β. One product of matrices saves them all a pass over the data."""
+    standard = factors.reshape(len(summit), -1, factors.shape[1]) @ (scores * copies[:, :, None])
+    return (standard @ linalg.transpose(summit.root_beta)).reshape(len(factors), -1)
 
 
 def _on(batch: Batch, **changes: object) -> Batch:
