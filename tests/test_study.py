@@ -1,6 +1,8 @@
 """Studies against closed forms. A simulated value must lie within four of its own Monte Carlo errors."""
 
 import math
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,6 +166,20 @@ def test_samples_are_drawn_a_chunk_at_a_time():
     result = jl.study(truth, MEAN, criteria="aic", kinds="model", **SMALL | {"sizes": 400})
     assert max(lengths) <= 2**18 and sum(lengths[1:]) == 2000 * 400
     assert result.draws["estimate"].nunique() == 2000
+
+
+def test_candidates_with_nothing_to_estimate_have_their_known_risks():
+    result = jl.study(noise, jl.grid(MEAN, loc=[0.0, 0.2]), criteria="aic", **SMALL)
+    assert_near(result.losses, "true", CONSTANT + np.array([0.5, 0.52]))
+    assert_near(result.regret, "regret", 0.02 * stats.norm.sf(0.1 * math.sqrt(N)))
+
+
+def test_claims_of_the_theory_config_hold_and_are_in_the_manual():
+    root = Path(__file__).parents[1]
+    theory, manual = runpy.run_path(root / "configs/theory.py"), (root / "docs/mathematics.md").read_text("utf-8")
+    for claim in [*theory["influence"](1000, 50, 0), *theory["bounds"](100, 200, 0)]:
+        assert claim.agrees and f"| {claim.claim} |" in manual
+    assert not theory["Claim"]("false", 1, 1.1, 0.01).agrees
 
 
 def test_a_control_is_averaged_over_the_failures_too():
