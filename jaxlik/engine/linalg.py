@@ -52,7 +52,7 @@ def product(left: Array | None, right: Array | None) -> Array:
     """left @ right, where None is the identity."""
     if left is None or right is None:
         return right if left is None else left
-    if left.shape[2] <= 3 and max(len(left), len(right)) >= 32:
+    if 0 < left.shape[2] <= 3 and max(len(left), len(right)) >= 32:
         return sum(left[:, :, i, None] * right[:, None, i] for i in range(left.shape[2]))
     if namespace(left, right) is np:
         # NumPy hands a stack to BLAS only if each matrix is contiguous.
