@@ -19,7 +19,7 @@ from jaxlik.study.results import Study
 try:
     from matplotlib.axes import Axes
     from matplotlib.text import Text
-    from matplotlib.ticker import MaxNLocator, PercentFormatter
+    from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("Plots need matplotlib: install jaxlik with its `plots` extra.") from error
 
@@ -60,7 +60,8 @@ def ranking(selection: Selection, *, top: int = 10, level: float = 0.95, ax: Axe
 
 
 def _wins(selection: Selection, top: int, ax: Axes | None) -> Axes:
-    counts = selection.winners.fillna("(no winner)").value_counts().head(top)
+    counts = selection.winners.fillna("(no winner)").value_counts()
+    counts = counts.reindex(list(dict.fromkeys([*counts.index, *list(selection.fits)[:top]]))[:top], fill_value=0)
     ax, rows = _rows(ax, counts.index)
     ax.bar_label(ax.barh(rows, counts.to_numpy(), color=BLUE), fmt="{:,.0f}", padding=3)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -70,10 +71,10 @@ def _wins(selection: Selection, top: int, ax: Axes | None) -> Axes:
 def densities(result: Fit | Selection | Mapping[str, Fit], *, top: int = 3, ax: Axes | None = None) -> Axes:
     """The data, under each fit's density averaged over the rows. Of a selection, the best of its `top` families."""
     if isinstance(result, Selection):
-        ranked = result.table.dropna(subset="delta")["candidate"]
-        leaders = ranked.groupby(ranked.str.partition(": ")[0] * ranked.str.contains(": ").any(), sort=False).head(1)
-        leaders = leaders if len(leaders) > 1 or ranked.str.contains(r": | \+ ").any() else ranked
-        result = {label.partition(": ")[0]: result.fits[label] for label in leaders.head(top)}
+        leaders: dict[str, str] = {}
+        for label in result.table.dropna(subset="delta")["candidate"]:
+            leaders.setdefault(label.partition(": ")[0], label)
+        result = {name: result.fits[label] for name, label in list(leaders.items())[:top]}
     fits = dict(result) if isinstance(result, Mapping) else {_need(result, Fit, "densities").model.name: result}
     if not fits:
         raise InputError("There is no fitted density to draw.")
@@ -84,7 +85,7 @@ def densities(result: Fit | Selection | Mapping[str, Fit], *, top: int = 3, ax: 
     # A point mass at 0 has no density, and far tails would squeeze everything else into one bar.
     is_shown = y != 0 if support and support.kind == "mixed" else np.ones(y.shape, bool)
     edges = _edges(y[is_shown], is_discrete)
-    has_bars = is_discrete and edges[1] - edges[0] == 1
+    has_bars = is_discrete and bool(edges[1] - edges[0] == 1)
     points = edges[:-1] + 0.5 if has_bars else np.linspace(edges[0], edges[-1], 257)[1:]
     points = np.unique(np.round(points)) if is_discrete else points
     curves = [marginal_density(fit, rows if fit is first else observed(fit), points) for fit in fits.values()]
@@ -108,12 +109,14 @@ def _edges(y: np.ndarray, is_discrete: bool) -> np.ndarray:
     low, first, third, high = np.quantile(y, [0.005, 0.25, 0.75, 0.995], method="nearest")
     reach = 6 * (third - first) or np.inf
     low, high = max(low, first - reach), min(high, third + reach)
-    low, high = (y.min() if low - y.min() < (high - low) / 10 else low), (y.max() if y.max() - high < 1e-9 else high)
+    near = (high - low) / 10
+    low, high = (y.min() if low - y.min() < near else low), (y.max() if y.max() - high < near else high)
+    bins = int(np.clip(2 * len(y) ** (1 / 3) + 8, 10, _MOST_BARS))
     if is_discrete:
         low, high = (y.min(), y.max()) if np.ptp(y) < 20 else (low, high)
-        width = max(1, np.ceil((high - low + 1) / _MOST_BARS))
+        width = 1 if high - low < _MOST_BARS else np.ceil((high - low + 1) / bins)
         return np.arange(low, high + width + 1, width) - 0.5
-    return np.histogram_bin_edges([low, high], int(np.clip(2 * len(y) ** (1 / 3) + 8, 10, _MOST_BARS)))
+    return np.histogram_bin_edges([low, high], bins)
 
 
 def _response_ticks(ax: Axes, rows: Observed, points: np.ndarray, is_discrete: bool) -> None:
@@ -153,7 +156,7 @@ def _residuals_against(fit: Fit, values: np.ndarray, against: str, ax: Axes | No
     ax, order = _axes(ax), np.argsort(x, kind="stable")
     shown = np.random.default_rng(0).permutation(len(x))[: 5 * _MOST_POINTS]
     ax.scatter(x[shown], values[shown], 6, BLUE, alpha=0.3, linewidths=0, rasterized=True)
-    bins = np.array_split(order, int(np.clip(len(x) // 50, 1, 20)))
+    bins = np.array_split(order, min(len(x), int(np.clip(len(x) // 150, 3, 15))))
     quantiles = [np.nanquantile(values[one], [0.1, 0.5, 0.9], method="nearest") for one in bins]
     lines = ax.plot([np.median(x[one]) for one in bins], quantiles, color=ORANGE)
     expected = [ax.axhline(ndtri(p), color=GREY, linewidth=0.8, linestyle="--") for p in (0.1, 0.5, 0.9)]
@@ -165,7 +168,8 @@ def coefficients(
     fit: Fit, names: Sequence[str] | None = None, *, level: float = 0.95, common: bool = False, ax: Axes | None = None
 ) -> Axes:
     """Robust intervals beside model-based ones. Each row has its own scale, with 0 in common, unless `common`."""
-    chosen = [_position(fit, name) for name in names or _need(fit, Fit, "coefficients").names[:_MOST_BARS]]
+    _need(fit, Fit, "coefficients")
+    chosen = [_position(fit, name) for name in names or fit.names[:_MOST_BARS]]
     intervals = {fit.default_kind: fit.confint(level)[chosen]}
     if not np.isfinite(intervals[fit.default_kind]).any():
         raise InputError(f"A fit that is {fit.status} has no intervals.")
@@ -235,7 +239,7 @@ def influence(fit: Fit, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
 def profile(fit: Fit, name: str, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """A parameter's profile likelihood, adjusted for misspecification and as the model has it."""
     _position(_need(fit, Fit, "profile"), name)
-    found = fit.profile(name, level=level)
+    found = fit.profile(name, level=level, points=61)
     if not np.isfinite(found.statistic).any():
         raise InputError(f"{name} has no profile in a fit that is {fit.status}.")
     ax = _axes(ax)
@@ -275,7 +279,7 @@ def study(result: Study, table: str = "coverage", *, ax: Axes | None = None) -> 
         style: dict[str, Any] = {"color": COLOURS[j % len(COLOURS)], "fmt": "osD^v<>"[j % 7], "markersize": 4}
         handles[name] = ax.errorbar(some[column], height, xerr=margin, **style)
     if table == "coverage":
-        ax.xaxis.set_major_formatter(PercentFormatter(1))
+        ax.xaxis.set_major_formatter(lambda value, _: _percent(round(value, 6)))
     _legend_above(ax, list(handles.values()), list(handles))
     return _finished(ax, label)
 
@@ -330,7 +334,8 @@ def _rows(ax: Axes | None, labels: Any, pitch: float = 0.3) -> tuple[Axes, np.nd
 
 def _margin_notes(ax: Axes, notes: Sequence[str], heading: str = "") -> None:
     """A column of text to the right of the rows."""
-    for row, note in [(-0.9, heading), *enumerate(notes)]:
+    ax.text(1.02, 1, heading, transform=ax.transAxes, va="bottom", size="small", color=GREY)
+    for row, note in enumerate(notes):
         ax.text(1.02, row, note, transform=ax.get_yaxis_transform(), va="center", size="small", color=GREY)
 
 

@@ -114,5 +114,5 @@ def _guarded(words: list[str]) -> int:
         # Typer's usage errors have no public base class in every version.
         if not hasattr(error, "format_message"):
             raise
-        say(f"error: {error.format_message()} See jaxlik --help.")
+        say(f"error: {error.format_message()}")
     return BAD_INPUT

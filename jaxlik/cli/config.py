@@ -170,8 +170,6 @@ class Config(Models):
         if self.study is not None:
             for key in self.given("data", "by", "weights", "frequency", "test", "predict", "certificate", "ranking"):
                 raise ValueError(f"a study draws its own samples, so the key {key!r} does not apply")
-        if self.certificate is not None and self.by:
-            raise ValueError("a certificate is for one data set, so it cannot go with `by`")
         if self.data is None and self.study is None:
             raise ValueError("the key 'data' is missing: name a data file, or 'file.py:function'")
         return self

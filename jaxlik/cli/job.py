@@ -15,7 +15,7 @@ from jaxlik.cli.usercode import UserCode, call
 from jaxlik.data import formulas
 from jaxlik.data.binding import settled
 from jaxlik.data.tables import Table
-from jaxlik.errors import InputError
+from jaxlik.errors import FitWarning, InputError, warn
 from jaxlik.model.families.assembly import split_formula
 from jaxlik.selection.candidates import MOST_CANDIDATES
 from jaxlik.selection.subsets import Subsets
@@ -37,6 +37,8 @@ def carry_out(config: Config, code: UserCode) -> Outcome:
     if config.study is not None:
         return Outcome(studies=_studies(config, config.study, code))
     source = Source(config, code)
+    if config.certificate is not None and (config.by or source.over):
+        raise InputError("A certificate is for one data set, so it cannot go with `by` or with matrices.")
     candidates = _candidates(config, code, source)
     models = [model_of(one) for one in candidates.values()]
     data = source.data_for(models)
@@ -46,8 +48,10 @@ def carry_out(config: Config, code: UserCode) -> Outcome:
     result = _fitted(config, candidates, data, source.over)
     certificate = None
     if config.certificate is not None:
-        options = config.options | config.certificate.given()
+        options = config.options | config.given("criterion") | config.certificate.given()
         certificate = call(jl.oracle.certify, "certificate", _unnamed(candidates), data, **options)
+        if not certificate.ok:
+            warn(f"The certificate has no bound. {certificate.reason}", FitWarning)
     tests = None if config.test is None else afterwards.tests(result, config.test)
     predictions = None if config.predict is None else afterwards.predictions(result, new, config.predict, config.by)
     return Outcome(result, tests, predictions, certificate)

@@ -62,6 +62,8 @@ def _sections(outcome: Outcome, config: Config, of: Callable[[Any, int], Section
         sections |= of(outcome.certificate, config.top)
     if outcome.tests is not None:
         sections["Tests"] = [*_discoveries(outcome.tests), head(outcome.tests, config.top)]
+        if "candidate" in outcome.tests:
+            sections["Tests"] += [Note("These tests ignore the selection, so the p-values may be too small.")]
     if outcome.predictions is not None:
         added = outcome.predictions.attrs["added"]
         columns = [name for name in outcome.predictions if name not in added][:_MOST_COLUMNS] + added

@@ -160,7 +160,9 @@ def _fit_plots(fit: Fit, whole: Any, place: int) -> Iterator[tuple[int, Any, str
 
     if fit.status not in ("converged", "boundary"):
         return
-    caption = "The estimates. Where the two intervals differ, the model is wrong in some way: trust the blue one."
+    caption = (
+        "The estimates. Where the two intervals clearly differ, the model is wrong in some way: trust the blue one."
+    )
     yield place, partial(plots.coefficients, fit), caption
     yield -1, partial(plots.densities, whole), "The data and the fitted density. It is averaged over the covariates."
     yield -1, partial(plots.residuals, fit), "Quantile residuals. They follow the line if the distribution is right."

@@ -1,12 +1,13 @@
 """A result as headed sections for a reader, and as a record for a program."""
 
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 from typing import Any
 
 from jaxlik.data.tables import is_pandas
 from jaxlik.errors import InputError
 from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.render import Displayed, Note, Report, Table
+from jaxlik.selection.certificate import Certificate
 from jaxlik.selection.display import IGNORES_SELECTION
 from jaxlik.selection.labels import beside_first
 from jaxlik.selection.result import Selection
@@ -21,6 +22,8 @@ def sections_of(result: Any, top: int) -> dict[str, list[Displayed]]:
     if isinstance(result, Fits):
         shown = head(result[:top].to_frame(), top * len(result.names), len(result) * len(result.names))
         return {"Fits": [result.summary()], "Estimates": [shown]}
+    if isinstance(result, Certificate):
+        return {"Certificate": [result.summary(top)]}
     if is_pandas(result, "DataFrame"):
         return {"Table": [Table.of(result)]}
     if not isinstance(result, Displayed) and not hasattr(result, "summary"):
@@ -81,6 +84,7 @@ def record_of(result: Any) -> Any:
         return {"criterion": result.criterion, **winners, "table": result.table}
     if isinstance(result, Study):
         return {name: getattr(result, name) for name in ("ok", "verdict", "replicates", *Study.TABLES)}
-    if is_dataclass(result):
-        return {one.name: record_of(getattr(result, one.name)) for one in fields(result) if one.name[0] != "_"}
+    if isinstance(result, Certificate):
+        names = ["ok", "ruled_out", *(one.name for one in fields(result))]
+        return {name: record_of(getattr(result, name)) for name in names}
     return result
