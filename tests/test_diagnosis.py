@@ -155,3 +155,14 @@ def test_a_maximum_far_out_on_a_flat_scale_is_not_taken_for_a_tail():
     kurtosis = (z**4).mean(axis=1)
     assert set(fits.status) == {"converged", "boundary"}
     assert fits.ok[kurtosis > 3.005].all() and not fits.ok[kurtosis < 2.9].any()
+
+
+def test_rounding_noise_far_out_in_a_tail_is_not_taken_for_a_maximum():
+    def negative_binomial(y, mean, size):
+        return stats.nbinom.logpmf(y, size, size / (size + mean))
+
+    y = np.random.RandomState(1).poisson(3, (2000, 100))
+    with pytest.warns(jl.FitWarning):
+        fits = jl.fit_many(jl.Model(negative_binomial, mean=jl.positive(), size=jl.positive()), {}, over={"y": y})
+    excess = y.var(axis=1) - y.mean(axis=1)
+    assert not fits.ok[excess < -1e-9].any() and fits.ok[excess > 0.01].all()

@@ -100,6 +100,9 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
     # A small d alone would accept separation: the curvature has to hold too. Rounding can keep d above 1e-10.
     is_at_noise = (old.decrement < 1e-6) & (new.decrement < 1e-6) & (new.decrement > old.decrement / 100)
     converged = accepted & is_near & (xp.abs(change) < 0.1) & ((new.decrement < 1e-10) | is_at_noise)
+    if xp is not np or converged.any():
+        # Far out on a log scale, noise can mimic all that, but not two short steps as well.
+        converged &= (xp.maximum(xp.abs(old.newton) / 30, xp.abs(new.newton)) * saturates).max(axis=1) < 0.01
 
     is_fading = accepted & was_finishing & (change < -0.5) & (new.decrement > old.decrement / 10)
     fading, shrinking = (state.fading + 1) * is_fading, state.shrinking * is_fading
