@@ -1,6 +1,8 @@
 """What `certify` returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +38,7 @@ class Certificate(Displayed):
     """
 
     selected: str | None
-    best: Fit | None  # fitted to the fitting rows alone; a refit to all the rows is not what was certified
+    fits: Mapping[str, Fit]  # to the fitting rows alone; a refit to all the rows is not what was certified
     bound: float  # on the distance from the best candidate; NaN if there is no guarantee
     guarantee: str | None  # "exact", "asymptotic" or None
     reason: str  # why there is none, or why it is not exact
@@ -51,6 +53,10 @@ class Certificate(Displayed):
     @property
     def ok(self) -> bool:
         return self.guarantee is not None
+
+    @cached_property
+    def best(self) -> Fit | None:
+        return None if self.selected is None else self.fits[self.selected]
 
     @property
     def ruled_out(self) -> list[str]:

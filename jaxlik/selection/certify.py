@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxlik.selection.certificate import Certificate, Mixing
 from jaxlik.selection.choice import check_method, checked_prior
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.criteria import by_candidate
+from jaxlik.selection.lazy import OnDemand
 from jaxlik.selection.lineup import Field
 from jaxlik.selection.losses import Losses, losses_of
 from jaxlik.selection.normalisation import require_normalised
@@ -99,24 +101,27 @@ def certify(
     allowance = np.where(np.isfinite(tally.loss) & (not reason), allowance, np.nan)
     table = _table(ranking, tally.loss, weights, allowance, allowance + extra, has_bounds=not reason)
 
-    best, caveat = None, _caveat(method, bindings)
-    if len(entries):
-        bind = lambda model: training.bound(Binding.of(model, dataset))
-        best = Fit(field.own(entries[table.index[:1]], bind))
+    caveat, labels = _caveat(method, bindings), field.labels[field.candidate[ranking.order]].tolist()
     return Certificate(
         selected=table.candidate.iloc[0] if len(entries) else None,
-        best=best,
+        fits=OnDemand(labels, partial(_fit, ranking, training, dataset)),
         bound=np.nan if reason else float(table.within.max()),
         guarantee=None if reason else "asymptotic" if caveat else "exact",
         reason=reason or caveat,
-        table=table.reset_index(drop=True),
+        table=table,
         alpha=alpha,
         method=method,
         n_fit=fitting.size,
         n_held_out=held.size,
         mixing=mixing,
-        unfitted=tuple(field.labels[field.candidate[ranking.order[len(entries) :]]]),
+        unfitted=tuple(labels[len(entries) :]),
     )
+
+
+def _fit(ranking: Ranking, training: Resample, dataset: Dataset, place: int) -> Fit:
+    # Its knots and levels must be those that the coefficients were fitted with.
+    bind = lambda model: training.bound(Binding.of(model, dataset))
+    return Fit(ranking.field.own(ranking.order[place : place + 1], bind))
 
 
 @dataclass(frozen=True)
@@ -190,7 +195,9 @@ def _mixing(bindings: list[Binding], mix: float | None, outcomes: int | None, *,
         check_whole("outcomes", outcomes, 2)
         values = binding.encoded(response).arrays[0]
         if not is_countable or not ((values >= 0) & (values < outcomes) & (values % 1 == 0)).all():
-            raise InputError(f"outcomes={outcomes} needs a mass function of uncensored counts from 0 to {outcomes - 1}.")
+            raise InputError(
+                f"outcomes={outcomes} needs a mass function of uncensored counts from 0 to {outcomes - 1}."
+            )
     elif is_countable and response.levels is not None:
         outcomes = len(response.levels)
     elif is_countable:
@@ -263,9 +270,15 @@ def _caveat(method: str, bindings: list[Binding]) -> str:
 
 
 def _table(
-    ranking: Ranking, loss: np.ndarray, prior: np.ndarray, allowance: np.ndarray, penalty: np.ndarray, *, has_bounds: bool
+    ranking: Ranking,
+    loss: np.ndarray,
+    prior: np.ndarray,
+    allowance: np.ndarray,
+    penalty: np.ndarray,
+    *,
+    has_bounds: bool,
 ) -> Any:
-    """The chosen candidate first, indexed by position among the ranked entries."""
+    """The chosen candidate first, and then the others by their loss."""
     order = np.argsort(loss + np.nan_to_num(penalty), kind="stable")
     # On the event that all allowances hold, each risk, less the reference's, is within its allowance of its loss.
     within = (loss + allowance)[order[:1]].sum() - (loss - allowance)
@@ -274,4 +287,4 @@ def _table(
     columns = {"k": ranking.field.k[ranking.ranked], "loss": loss, "prior": prior, "allowance": allowance}
     columns |= {"penalty": penalty, "within": within, "oracle_bound": allowance + penalty, "ruled_out": within < 0}
     order = np.concatenate([order[:1], order[1:][np.argsort(loss[order[1:]], kind="stable")]])
-    return ranking.frame(ranking.ranked, **columns).iloc[order]
+    return ranking.frame(ranking.ranked[order], **{name: one[order] for name, one in columns.items()})

@@ -1,37 +1,20 @@
 """What `select` returns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxlik.errors import FitWarning, did_you_mean, warn
+from jaxlik.errors import FitWarning, warn
 from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.render import Report
 from jaxlik.selection import averaging, comparison, display, stability
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.criteria import Criterion
+from jaxlik.selection.lazy import OnDemand
 from jaxlik.selection.lineup import Field
 from jaxlik.selection.ranking import Ranking
-
-
-class _OnDemand(Mapping):
-    """A mapping whose values are made from their positions when asked for."""
-
-    def __init__(self, keys: Sequence[Any], make: Callable[[int], Any]) -> None:
-        self._positions, self._make = {key: position for position, key in enumerate(keys)}, make
-
-    def __getitem__(self, key: Any) -> Any:
-        if key not in self._positions:
-            raise KeyError(f"{key!r}. {did_you_mean(key, list(self._positions)[:2000])}")
-        return self._make(self._positions[key])
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._positions)
-
-    def __len__(self) -> int:
-        return len(self._positions)
 
 
 def ranked(contest: Contest, field: Field, criterion: Criterion) -> "Selection":
@@ -67,7 +50,7 @@ class Selection:
     def best(self) -> Any:
         """The winner's `Fit`. With `by` or `over`, a mapping from each key to its winner's."""
         winner = lambda source: Fit(self._field.own(self._ranking.first[source : source + 1]))
-        return winner(0) if self._keys is None else _OnDemand(self._keys.tolist(), winner)
+        return winner(0) if self._keys is None else OnDemand(self._keys.tolist(), winner)
 
     @cached_property
     def fits(self) -> Mapping[str, Any]:
@@ -78,7 +61,7 @@ class Selection:
             entries = np.flatnonzero(field.candidate == candidate)
             return kind(field.own(entries[np.argsort(field.source[entries])]))
 
-        return _OnDemand(field.labels.tolist(), fits_of)
+        return OnDemand(field.labels.tolist(), fits_of)
 
     @property
     def winners(self) -> Any:
