@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlik.errors import InputError
 from jaxlik.fitting.evaluate import evaluate, on_new_data
-from jaxlik.fitting.fits import Fit
+from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.fitting.tracing import Query
 
 _MOST_AVERAGED = 2048
@@ -22,6 +22,11 @@ class Observed(NamedTuple):
     position: np.ndarray  # in the data, from 0
     columns: dict[str, np.ndarray]
     clusters: np.ndarray | None  # the labels, in the order of `influence(clusters=True)`
+
+
+def response_levels(fit: Fit | Fits) -> np.ndarray | None:
+    """What the codes of a response with categories stand for."""
+    return fit._layout.binding.columns[fit.model.response].levels
 
 
 def observed(fit: Fit) -> Observed:
