@@ -263,6 +263,16 @@ def test_each_key_has_its_own_search():
     assert found.fits[found.table.candidate.drop_duplicates(keep=False).iloc[-1]].keys.tolist() == [1]
 
 
+def test_a_search_of_a_wide_design_equals_least_squares():
+    rng = np.random.default_rng(4)
+    table = pd.DataFrame(rng.normal(size=(120, 45))).add_prefix("x")
+    table["y"] = table.x2 + table.x44 + rng.normal(size=120)
+    found = jl.select(jl.stepwise(jl.families.normal("y ~ ."), max_steps=2), table, criterion="bic")
+    np.testing.assert_allclose(found.table.bic, [bic(table, label) for label in found.table.candidate], atol=1e-6)
+    assert len(found.table) == 90 and found.best.names == ["loc.Intercept", "loc.x2", "loc.x44", "scale"]
+    np.testing.assert_allclose(-found.best.logpdf(table), row_losses("x2 + x44", table), atol=1e-5)
+
+
 def test_a_search_gives_an_interaction_its_main_effects():
     table = sample().assign(y=lambda t: t.y + t.b + 3 * t.a * t.b)
     found = jl.select(jl.stepwise(jl.families.normal("y ~ a * b"), width=2), table)

@@ -25,7 +25,7 @@ def predict(ranking: Ranking, data: Any) -> np.ndarray:
         start, size = 0, 16
         while start < len(members):
             some = slice(start, start + size)
-            means, owners = Fits(lineup.solution.take(members[some])).predict(data), entries[where[some]]
+            means, owners = Fits(lineup.solution.take(members[some])).predict(data, "mean"), entries[where[some]]
             total = np.zeros((len(ranking.names), *means.shape[1:])) if total is None else total
             np.add.at(total, field.source[owners], (means.T * weight[owners]).T)
             start, size = start + size, max(BLOCK // means[0].size, 1)

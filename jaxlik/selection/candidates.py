@@ -88,8 +88,3 @@ def named_sets(candidates: Any) -> dict[str, CandidateSet]:
         [f"{number}: {one.model!r}" for number, one in enumerate(sets)],
     ]
     return dict(zip(next(names for names in choices if len(set(names)) == len(names)), sets))
-
-
-def check_whole(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or above, not {value!r}.")

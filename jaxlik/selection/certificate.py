@@ -98,8 +98,8 @@ class Certificate(Displayed):
         if self.mixing is not None:
             share = self.mixing.share
             notes.append(
-                f"Each density is mixed with {100 * share:g}% of the uniform on {self.mixing.outcomes:,} outcomes, which "
-                f"bounds its loss. Against an unmixed rival, add at most {-np.log1p(-share):.3g} nats."
+                f"Each density is mixed with {100 * share:g}% of the uniform on {self.mixing.outcomes:,} outcomes, "
+                f"which bounds its loss. Against an unmixed rival, add at most {-np.log1p(-share):.3g} nats."
             )
         return [Note(words) for words in notes]
 

@@ -13,9 +13,9 @@ from jaxlik.data.dataset import Dataset
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.fits import Fit
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.inference import allowances
 from jaxlik.model.model import Model
-from jaxlik.selection.candidates import check_whole
 from jaxlik.selection.certificate import Certificate, Mixing
 from jaxlik.selection.choice import check_method, checked_prior
 from jaxlik.selection.contest import Contest

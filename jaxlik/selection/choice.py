@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.errors import InputError, did_you_mean
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.inference import allowances
-from jaxlik.selection.candidates import check_whole
 from jaxlik.selection.losses import blocks
 
 METHODS = ("hoeffding", "bernstein", "bootstrap")

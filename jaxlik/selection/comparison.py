@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
-from jaxlik.selection.candidates import check_whole
 from jaxlik.selection.lineup import Field
 from jaxlik.selection.losses import blocks, losses_of
 from jaxlik.selection.ranking import Ranking

@@ -8,8 +8,8 @@ import numpy as np
 from jaxlik.engine.solver import Status
 from jaxlik.fitting.fits import Fits
 from jaxlik.fitting.messages import STATUS_NAMES
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.render import Displayed, Note, Report, Rounded, Table
-from jaxlik.selection.candidates import check_whole
 from jaxlik.selection.criteria import TITLES
 from jaxlik.selection.ranking import Ranking
 
@@ -23,7 +23,7 @@ def estimates(ranking: Ranking) -> Any:
     field, has_winner = ranking.field, ranking.has_winner
     winners, lacking = ranking.first[has_winner], ranking.first[~has_winner]
     blank = np.full(len(lacking), np.nan)
-    parts = [(lacking, np.full(len(lacking), None), blank, blank)]
+    parts: list[tuple[Any, ...]] = [(lacking, np.full(len(lacking), None), blank, blank)]
     for lineup, where, members in field.split(winners):
         fits = Fits(lineup.solution.take(members))
         row, column = np.nonzero(lineup.is_kept(members))

@@ -20,7 +20,7 @@ class Losses(NamedTuple):
     """Arrays are (m or 1, n), over the rows of each member's source, and 0 in those that do not count."""
 
     values: np.ndarray  # infinite where the density is 0 or undefined
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
     weight: np.ndarray | None
     cluster: np.ndarray | None
 

@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
     source: int
     rows: np.ndarray  # of the data set
-    count: np.ndarray | None = None
+    count: np.ndarray | None = None  # type: ignore[assignment]
     weight: np.ndarray | None = None
     cluster: np.ndarray | None = None
 

@@ -38,7 +38,8 @@ class Selection:
     def _by_key(self, values: np.ndarray, name: str) -> Any:
         import pandas as pd
 
-        return pd.Series(values, index=pd.Index(self._keys, name="key", tupleize_cols=False), name=name, dtype=object)
+        keys = pd.Index(np.asarray(self._keys), name="key", tupleize_cols=False)
+        return pd.Series(values, index=keys, name=name, dtype=object)
 
     @property
     def criterion(self) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.fitting.progress import Progress
-from jaxlik.selection.candidates import check_whole
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.ranking import Ranking
@@ -30,7 +30,7 @@ def frequencies(contest: Contest, ranking: Ranking, criterion: Criterion, replic
     ties_copies = criterion.name == "cv" and dataset.cluster is None and dataset.lags is None
 
     def samples() -> Iterator[tuple[Piece, ...]]:
-        for source in sources:
+        for source in sources.tolist():
             whole, rng = Piece.whole(dataset, source), np.random.default_rng(seed)
             for _ in range(replicates):
                 piece = replicate(whole, dataset.lags, rng)

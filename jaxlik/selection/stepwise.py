@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.fitting.progress import Progress
-from jaxlik.fitting.solve import Outcome, solve
-from jaxlik.selection.candidates import CandidateSet, Choices, check_whole, each_of
+from jaxlik.fitting.solve import Outcome
+from jaxlik.selection.candidates import CandidateSet, Choices, each_of
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lineup import Field, Lineup
+from jaxlik.selection.narrow import Narrower
 from jaxlik.selection.subsets import Menu, Subsets
 
 DIRECTIONS = ("both", "forward", "backward")
@@ -95,10 +97,11 @@ class Search:
         is_expanded, steps, done = np.arange(len(track)) < count, [], 0
         # Every step is cut to one tile, so the first compiles for them all.
         tiling = self.tracks.batch.take(np.repeat(np.arange(count), rules.width * size + 1)).tiling
+        solver = Narrower(self.menu.parameter, tiling, criterion.name == "loo")
         with Progress(0, "Searching") as progress:
             while done < len(track):
                 step = self._lineup(track[done:], chosen[done:])
-                steps.append(replace(step, found=solve(replace(step.batch, pinned=tiling), progress, keep=False)))
+                steps.append(replace(step, found=solver.solve(step.batch, progress)))
                 done = len(track)
                 if len(steps) == rules.max_steps:
                     break
@@ -141,7 +144,7 @@ class Search:
     def _gathered(whole: Lineup, steps: Sequence[Lineup]) -> Lineup:
         solutions = [step.solution for step in steps]
         outcome = Outcome(*map(np.concatenate, zip(*(one.outcome for one in solutions))))
-        batch = replace(whole.batch, pinned=solutions[0].batch.pinned)
+        batch = replace(whole.batch, pinned=solutions[-1].batch.pinned)
         known = [key for key in steps[0].charges if all(key in step.charges for step in steps)]
         charges = {key: np.concatenate([step.charges[key] for step in steps]) for key in known}
         return replace(whole, batch=batch, found=replace(solutions[0], batch=batch, outcome=outcome), charges=charges)

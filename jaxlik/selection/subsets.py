@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import combinations
 from typing import Any
 
@@ -12,10 +13,11 @@ from jaxlik.data.encoders import Design, Term
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.prediction import check_whole
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Parameter
-from jaxlik.selection.candidates import MOST_CANDIDATES, CandidateSet, Choices, check_whole, each_of
+from jaxlik.selection.candidates import MOST_CANDIDATES, CandidateSet, Choices, each_of
 
 
 def subsets(model: Any, *, of: str | None = None, keep: Any = (), max_terms: int | None = None) -> Any:
@@ -113,7 +115,7 @@ class Menu:
     def design(self) -> Design | None:
         return self.layout.binding.designs.get(self.parameter)
 
-    @property
+    @cached_property
     def needs(self) -> np.ndarray:
         """(T, T): whether the row's term needs the column's."""
         pairs = [[other.factors < term.factors for other in self.terms] for term in self.terms]
@@ -127,7 +129,9 @@ class Menu:
         the margin is a term itself, since the term then needs it.
         """
         factors = set() if self.design is None else set(self.design.levels)
-        present = {term.factors for term in self.terms} | ({frozenset()} if self.has_intercept else set())
+        present: set[frozenset[str]] = {term.factors for term in self.terms} | (
+            {frozenset()} if self.has_intercept else set()
+        )
         for term in (term for term in self.terms if term.factors & factors):
             categorical, numeric = term.factors & factors, term.factors - factors
             rivals = [one.factors for one in self.terms if one.factors - factors == numeric]
@@ -154,11 +158,11 @@ class Menu:
             return Choices(labels, keep=keep)
         offsets = [f"offset({one})" for one in formulas.parse(layout.model.parameters[name].formula or "").offsets]
         lead = ["0"] * (not self.has_intercept)
+        return Choices(labels, partial(_with_terms, name, lead, sums, offsets), keep, is_batched=self.is_maskable)
 
-        def edit(model: Model, choice: int) -> Model:
-            return model.update(**{name: " + ".join(dict.fromkeys([*lead, sums[choice], *offsets]))})
 
-        return Choices(labels, edit, keep, is_batched=self.is_maskable)
+def _with_terms(name: str, lead: list[str], sums: np.ndarray, offsets: list[str], model: Model, choice: int) -> Model:
+    return model.update(**{name: " + ".join(dict.fromkeys([*lead, sums[choice], *offsets]))})
 
 
 def coordinates_of(layout: Layout, name: str, term: Term) -> np.ndarray:

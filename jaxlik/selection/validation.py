@@ -24,7 +24,7 @@ def held_out_losses(lineups: Sequence[Lineup], folds: int, seed: int) -> list[np
     totals, is_split = [np.zeros(len(one.batch)) for one in lineups], members > 0
 
     def pairs() -> Iterator[tuple[Piece, ...]]:
-        for source in np.flatnonzero(members):
+        for source in np.flatnonzero(members).tolist():
             whole = Piece.whole(dataset, source)
             count = min(folds, whole.units)
             for rest, part in partition(whole, np.full(count, 1 / count), dataset.lags, seed):
