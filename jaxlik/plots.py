@@ -225,10 +225,10 @@ def influence(fit: Fit, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
     ax.scatter(leverage[shown], shift[shown], 10, BLUE, alpha=0.5, linewidths=0, rasterized=True)
     names = rows.clusters if rows.clusters is not None else rows.position
     for place, j in enumerate(order[:labelled]):
-        side = 1 if place % 2 else -1
-        ax.scatter(leverage[j], shift[j], 18, ORANGE)
-        words = {"textcoords": "offset points", "ha": "left" if side > 0 else "right", "va": "center", "size": "small"}
-        ax.annotate(_short(str(names[j]), 20), (leverage[j], shift[j]), (5 * side, 0), **words)
+        name, point = _short(names[j], 20), (leverage[j], shift[j])
+        offset, side = ((-5, 0), "right") if place % 2 == 0 else ((5, 0), "left")
+        ax.scatter(*point, 18, ORANGE)
+        ax.annotate(name, point, offset, textcoords="offset points", ha=side, va="center", size="small")
     ax.margins(0.08)
     ax.set_xlim(left=0)
     ax.set_ylim(bottom=0)

@@ -240,6 +240,17 @@ def test_each_row_is_predicted_and_each_group_tested_by_its_own_winner(run, monk
     assert pvalues["west"] is None and pvalues["east"] == pytest.approx(best["east"].test("x").pvalue)
 
 
+def test_a_chance_is_named_for_its_level_and_a_failed_prediction_keeps_the_fit(run):
+    DATA.assign(y=np.where(DATA.y > 1, "yes", "no")).to_csv("data.csv", index=False)
+    Path("new.csv").write_text("x\n2.5\n")
+    line = "fit data.csv 'y ~ x' --family bernoulli --predict new.csv --out fit.csv"
+    assert run(f"{line} --json").json["predict"][0]["prediction[yes]"] > 0.7
+    Path("fit.csv").unlink()
+    Path("new.csv").write_text("z\n2.5\n")
+    found = run(line)
+    assert found.code == 2 and "new.csv" in found.err and Path("fit.csv").exists()
+
+
 def test_a_function_makes_the_data_and_its_matrices(run):
     Path("make.py").write_text(
         "import numpy as np\n"

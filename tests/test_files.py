@@ -287,3 +287,11 @@ def test_manual_page_runs(tmp_path, monkeypatch):
     page = (Path(__file__).parents[1] / "docs" / "files.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+
+
+def test_other_columns_come_along_and_cannot_stop_the_read(tmp_path):
+    (tmp_path / "t.csv").write_text(
+        "id;x;price;size;twice;twice\n007;1,5;3 €;2,5;a;b\n008;2,5;4;3;a;b\n", encoding="utf-8"
+    )
+    table = read_table(tmp_path / "t.csv", columns=["x"], others=True)
+    assert table.to_dict("list") == {"id": ["007", "008"], "x": [1.5, 2.5], "price": ["3 €", "4"], "size": [2.5, 3.0]}

@@ -1,10 +1,17 @@
 """The `jaxlik` command."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
+    if arguments is None:
+        # The process is ours, and most of its objects are modules. Searching those for cycles slows a short run.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        atexit.register(gc.freeze)
     # Imported here because `jl.report` lives in this package, and needs neither typer nor pydantic.
     from jaxlik.cli.commands import dispatch
 

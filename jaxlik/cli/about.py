@@ -45,9 +45,12 @@ def info(as_json: bool) -> None:
         devices = [f"{one.platform}:{i} ({one.device_kind})" for i, one in enumerate(jax.local_devices())]
         problem = _unused_gpu() if jax.default_backend() == "cpu" else None
     except (RuntimeError, AssertionError) as error:
-        devices, problem = [], f"JAX cannot start on JAX_PLATFORMS={jax.config.jax_platforms}. {error}".strip()
-    cache = jax.config.jax_compilation_cache_dir or str(default_folder())
-    cache = cache if jax.config.jax_enable_compilation_cache else None
+        devices, problem = (
+            [],
+            f"JAX cannot start on JAX_PLATFORMS={jax.config.values['jax_platforms']}. {error}".strip(),
+        )
+    cache = jax.config.values["jax_compilation_cache_dir"] or str(default_folder())
+    cache = cache if jax.config.values["jax_enable_compilation_cache"] else None
     if as_json:
         return print_json({"versions": versions, "devices": devices, "cache": cache, "problem": problem})
     rows = [(name, version or "not installed") for name, version in versions.items()]
@@ -69,7 +72,7 @@ def _unused_gpu() -> str | None:
     maker = next((maker for file, maker in _DRIVERS.items() if Path(file).exists()), None)
     if maker is None:
         return None
-    if jax.config.jax_platforms == "cpu":
+    if jax.config.values["jax_platforms"] == "cpu":
         reason = "JAX_PLATFORMS is set to cpu."
     elif maker == "AMD":
         reason = "It needs JAX's ROCm plugin."

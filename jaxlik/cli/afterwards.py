@@ -11,6 +11,7 @@ from jaxlik.cli.usercode import call
 from jaxlik.errors import DataWarning, InputError, warn
 from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.fitting.methods.answers import Estimate
+from jaxlik.fitting.methods.observed import response_levels
 from jaxlik.inference.significance import adjusted
 from jaxlik.selection.result import Selection
 
@@ -87,10 +88,19 @@ def predictions(result: Any, new: Any, predict: Predict, by: Sequence[str]) -> A
     found = pd.concat(parts) if parts else pd.DataFrame({"prediction": []})
     if by and (lacking := len(new) - len(found)):
         warn(f"{lacking:,} of the rows to predict are in a group that has no fit.", DataWarning)
-    found = found.rename(columns=lambda name: _unused(name, new.columns))
+    levels = next((response_levels(fits) for _, fits in _winners(result)), None) if "p" not in options else None
+    found = found.rename(columns=lambda name: _unused(_by_level(name, levels), new.columns))
     table = new.join(found).reset_index(drop=True)
     table.attrs["added"] = list(found.columns)
     return table
+
+
+def _by_level(name: str, levels: np.ndarray | None) -> str:
+    """The mean of a category is the chance of each level, or of the second of two. Name that level."""
+    if levels is None or not name.startswith("prediction"):
+        return name
+    stem, _, code = name.rstrip("]").partition("[")
+    return f"{stem}[{levels[int(code or 1)]}]"
 
 
 def _unused(name: str, taken: Any) -> str:

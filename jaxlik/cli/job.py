@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import jaxlik as jl
@@ -31,6 +32,7 @@ class Outcome:
     predictions: Any = None
     certificate: Any = None
     studies: Mapping[str, Any] = field(default_factory=dict)  # by heading
+    problem: str | None = None  # why there are no predictions; the rest is still worth having
 
 
 def carry_out(config: Config, code: UserCode) -> Outcome:
@@ -53,8 +55,13 @@ def carry_out(config: Config, code: UserCode) -> Outcome:
         if not certificate.ok:
             warn(f"The certificate has no bound. {certificate.reason}", FitWarning)
     tests = None if config.test is None else afterwards.tests(result, config.test)
-    predictions = None if config.predict is None else afterwards.predictions(result, new, config.predict, config.by)
-    return Outcome(result, tests, predictions, certificate)
+    outcome = Outcome(result, tests, certificate=certificate)
+    if config.predict is None:
+        return outcome
+    try:
+        return replace(outcome, predictions=afterwards.predictions(result, new, config.predict, config.by))
+    except InputError as error:
+        return replace(outcome, problem=f"Cannot predict {Path(config.predict.file).name}. {error}")
 
 
 def _candidates(config: Config, code: UserCode, source: Source | None) -> Candidates:

@@ -39,6 +39,8 @@ def families_for(entry: Entry, response: Column) -> list[str]:
     if values.ndim > 1:
         return ["multivariate_normal"]
     values = values[~np.isnan(values)]
+    if not len(values):
+        raise InputError("The response has no values.")
     if np.isin(values, (0, 1)).all():
         return ["bernoulli"]
     fitting: dict[str, list[str]] = {"discrete": [], "continuous": []}

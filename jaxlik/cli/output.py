@@ -32,13 +32,12 @@ def check_files(config: Config) -> None:
 
 
 def deliver(outcome: Outcome, config: Config, as_json: bool, warnings: Sequence[str]) -> None:
-    # Tables first, since the reader of standard output may hang up.
     if config.out is not None:
         write_table(_main_table(outcome), config.out)
     if config.ranking is not None:
         write_table(outcome.result.table, config.ranking)
     for table, options in ((outcome.tests, config.test), (outcome.predictions, config.predict)):
-        if options is not None and options.out is not None:
+        if table is not None and options is not None and options.out is not None:
             write_table(table, options.out)
     if config.report is not None:
         source = [Note(f"Data: {Path(config.data).name}")] if config.data else []
@@ -50,6 +49,8 @@ def deliver(outcome: Outcome, config: Config, as_json: bool, warnings: Sequence[
         sections = _sections(outcome, config, sections_of)
         headed = [Report(f"== {name} ==" * (len(sections) > 1), blocks) for name, blocks in sections.items()]
         show(Report(config.title or "", headed))
+    if outcome.problem is not None:
+        raise InputError(outcome.problem)
     if config.outputs:
         say(f"Wrote {', '.join(config.outputs)}.")
     if config.predict is not None and config.predict.out is None and not as_json:
@@ -68,7 +69,7 @@ def _sections(outcome: Outcome, config: Config, of: Callable[[Any, int], Section
         added = outcome.predictions.attrs["added"]
         columns = [name for name in outcome.predictions if name not in added][:_MOST_COLUMNS] + added
         sections["Predictions"] = [head(outcome.predictions[columns], config.top)]
-        if any(name.rstrip("_").endswith("_lower") for name in added):
+        if any("_lower" in name for name in added):
             sections["Predictions"] += [Note("The intervals are for the predicted value, not for a new response.")]
     for heading, study in outcome.studies.items():
         sections[heading] = [block for blocks in of(study, config.top).values() for block in blocks]
@@ -89,7 +90,7 @@ def _main_table(outcome: Outcome) -> Any:
 
     if outcome.result is not None:
         return estimates_of(outcome.result)
-    tables = {}
+    tables: dict[tuple[str, str], Any] = {}
     for heading, one in outcome.studies.items():
         if isinstance(one, Study):
             tables |= {(heading, name): getattr(one, name) for name in Study.TABLES}

@@ -46,7 +46,7 @@ def _of_selection(selection: Selection, top: int) -> dict[str, list[Displayed]]:
     table = replace(table, rows=[(label, *row[1:]) for label, row in zip(labels, table.rows)])
     sections: dict[str, list[Displayed]] = {"Ranking": [Report(summary.title, [*summary.blocks[:end], table])]}
     if has_winner(selection):
-        sections["Winner"] = [selection.best.summary(), Note(IGNORES_SELECTION)]
+        sections["Winner"] = [selection.best.summary()]
     return sections
 
 

@@ -83,8 +83,8 @@ class Source:
         table = Table(self._read(lambda names: list(Expression.of(text, names).variables)))
         expression = Expression.of(text, table.names)
         columns = {name: table.column(name) for name in expression.variables}
-        is_missing = np.any([x.missing for x in columns.values() if x.missing is not None] or [False], axis=0)
-        rows = np.flatnonzero(~np.broadcast_to(is_missing, table.any_length() or 0))
+        gaps = [one.missing for one in columns.values() if one.missing is not None]
+        rows = np.flatnonzero(~np.any([np.zeros(table.any_length() or 0, bool), *gaps], axis=0))
         return expression.column({name: x.take(rows).without_unused_levels() for name, x in columns.items()}, len(rows))
 
     def _read(self, columns: Callable[[list[str]], list[str]]) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -38,7 +39,11 @@ def print_json(value: Any) -> None:
 
 def _write(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has had enough, which is no failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _plain(value: Any) -> Any:
@@ -50,5 +55,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping) or is_pandas(value, "Series"):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(np.datetime_as_string(value).tolist() if value.dtype.kind == "M" else value.tolist())
+        return _plain(value.astype(str).tolist() if value.dtype.kind == "M" else value.tolist())
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -16,9 +16,9 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> str | None:
     The default is the folder already set for JAX, or else `jaxlik` in the user's cache folder. Whoever can write to
     the cache can run code in this process, so any other folder that others can write is refused.
     """
-    if not jax.config.jax_enable_compilation_cache:
+    if not jax.config.values["jax_enable_compilation_cache"]:
         return None
-    current = jax.config.jax_compilation_cache_dir
+    current = jax.config.values["jax_compilation_cache_dir"]
     if folder is not None or current is None:
         chosen = str(_private(folder))
         if chosen != current:
@@ -26,7 +26,7 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> str | None:
             compilation_cache.reset_cache()
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    return jax.config.jax_compilation_cache_dir
+    return jax.config.values["jax_compilation_cache_dir"]
 
 
 def default_folder() -> Path:
