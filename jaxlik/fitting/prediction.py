@@ -132,8 +132,8 @@ class Prediction(Results):
         se[(se == 0) & self._outcome.at_edge.any(axis=1).reshape(-1, *[1] * (se.ndim - 1))] = np.nan
         shape = len(se), -1, len(scales)
         ends = wald_by_column(scales, estimate.reshape(shape), se.reshape(shape) * margins[1][:, None, None])
-        lower, upper = np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)
-        return Estimate(*map(self._out, (estimate, se, lower, upper)), level, is_selected=self._batch.is_selected)
+        lower, upper = map(self._out, np.moveaxis(ends.reshape(*se.shape, 2), -1, 0))
+        return Estimate(self._out(estimate), self._out(se), lower, upper, level, is_selected=self._batch.is_selected)
 
     def simulate(self, data: Any = None, *, replicates: int | None = None, seed: int = 0) -> np.ndarray:
         """A response drawn from the fitted model for each row of `data`, or of the fit's own rows.

@@ -117,7 +117,7 @@ class Results:
         is_plain = (outcome.status == Status.CONVERGED) & outcome.is_active.all(axis=1) & (self._batch.starts == 1)
         if is_plain.any():
             texts[is_plain] = message(self._solution, int(is_plain.argmax()), name_rows=False)
-        for member in np.flatnonzero(~is_plain):
+        for member in np.flatnonzero(~is_plain).tolist():
             texts[member] = message(self._solution, member, name_rows=self._is_single)
         return self._out(texts)
 
@@ -274,7 +274,8 @@ def gather(solution: Solution, function: Callable[[Summit], np.ndarray], *shape:
                 ranked = summit if summit.is_ranked.all() else summit.take(np.flatnonzero(summit.is_ranked))
                 for _, piece in ranked.pieces(max(numbers, work)):
                     values = function(piece)
-                    result[(piece.index, *map(slice, values.shape[1:]))] = values
+                    where: Any = piece.index, *map(slice, values.shape[1:])
+                    result[where] = values
     return result
 
 

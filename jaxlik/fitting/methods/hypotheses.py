@@ -79,7 +79,8 @@ class Hypotheses(Results):
             positions = positions_of(layout, hypothesis)
             label = hypothesis if isinstance(hypothesis, str) else listing(hypothesis)
             return Quantities.named(layout, positions, label), numbers(value, (members, len(positions)), "value")
-        positions, nulls = positions_of(layout, hypothesis), {}
+        positions = positions_of(layout, hypothesis)
+        nulls: dict[int, np.ndarray] = {}
         for name, one in hypothesis.items():
             own = positions_of(layout, name)
             nulls.update(zip(own, numbers(one, (members, len(own)), f"The value of {name}").T))

@@ -61,7 +61,11 @@ class Quantities:
             for name in joint:
                 where = layout.slices[name]
                 entries = parameters[name].link.reported(beta[where], parameters[name].shape, jnp)
-                links = {LOG: jnp.log, LOGIT: jax.scipy.special.logit, IDENTITY: jnp.asarray}
+                links: dict[Elementwise, Callable] = {
+                    LOG: jnp.log,
+                    LOGIT: jax.scipy.special.logit,
+                    IDENTITY: jnp.asarray,
+                }
                 values[where] = [links[scale](entry) for scale, entry in zip(every[where], entries)]
             return jnp.stack([values[j] for j in chosen])
 

@@ -5,7 +5,7 @@ Coordinates of β are held. Any other function g is drawn to its value by the pe
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -100,7 +100,8 @@ class Refits:
         quantities, chosen = self.quantities, self.chosen[index]
         assert quantities.program is not None
         spread = weights @ (chosen[:, :, None] == np.arange(len(quantities)))
-        penalty = Penalty(_Spring(quantities.program), (spread, anchor, *quantities.constants))
+        spring: Any = _Spring(quantities.program)
+        penalty = Penalty(spring, (spread, anchor, *quantities.constants))
         beta, loglik = self._solve(index, start, np.zeros(start.shape, bool), penalty=penalty)
         return beta, loglik, np.take_along_axis(quantities.values(beta), chosen, axis=1)
 
