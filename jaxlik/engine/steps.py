@@ -112,7 +112,7 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
         last, following = ((curvature * point.newton**2).sum(axis=1) for point in (old, new))
         shrinking = (shrinking + 1) * (is_fading & (following < 0.8**2 * last))
         # While the steps still shorten, a maximum may lie ahead, far out on a flat scale.
-        is_tail &= (following > 0.95**2 * last) | (new.decrement < 1e-9)
+        is_tail &= (following > 0.95**2 * last) | (new.decrement < 1e-12)
 
     if tier.is_careful:
         damping = xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * 4)
