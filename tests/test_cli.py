@@ -276,6 +276,13 @@ def test_a_study_runs_from_a_config(run):
     assert "coverage" in set(pd.read_csv("s.csv").table) and Path("s.html").read_text().count("<img") == 2
 
 
+def test_a_study_may_be_a_function_that_returns_tables(run):
+    Path("own.py").write_text("import pandas as pd\ndef tables(n):\n    return {'Sizes': pd.DataFrame({'n': [n]})}")
+    job = 'out = "s.csv"\n[study]\nfunction = "own.py:tables"\nn = 7'
+    assert run("run job.toml --json", job).json["study"] == {"Sizes": [{"n": 7}]}
+    assert "7" in run("run job.toml").out and pd.read_csv("s.csv").n.tolist() == [7]
+
+
 def test_a_folder_of_parquet_files_gives_the_fit_of_its_rows(run):
     DATA.to_parquet("pieces", partition_cols=["site"])
     found = run("fit pieces 'y ~ x' --family poisson --json").json
