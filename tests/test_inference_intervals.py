@@ -167,6 +167,13 @@ def test_members_equal_single_fits_and_an_absent_level_drops_out():
     np.testing.assert_allclose(fits.bootstrap(30).estimates[1], fits[1].bootstrap(30).estimates, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_member_with_unusable_data_has_no_bootstrap_interval():
+    with pytest.warns(jl.FitWarning):
+        fits = jl.fit_many(NORMAL, DATA, by=DATA.c == 0, cluster="c")
+    assert np.isnan(fits.bootstrap(30).confint()).all(axis=(1, 2)).tolist() == [False, True]
+
+
 def test_few_clusters_use_f_and_too_few_give_no_test():
     found = jl.fit(POISSON, DATA, cluster="c").test("f")
     assert found.pvalue == pytest.approx(stats.f.sf(found.statistic / 2, 2, 9))

@@ -13,7 +13,7 @@ from jaxlik.engine.solver import Status
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
 from jaxlik.fitting.batch import Batch, Redrawn
 from jaxlik.fitting.methods import queries
-from jaxlik.fitting.methods.covariances import dense_rows, why_rows_are_tied
+from jaxlik.fitting.methods.covariances import degrees, dense_rows, why_rows_are_tied
 from jaxlik.fitting.methods.restricted import copies_of
 from jaxlik.fitting.prediction import check_whole, simulated
 from jaxlik.fitting.progress import Progress
@@ -62,7 +62,7 @@ class Resampler:
         return self.replicates * (6.0 * size + 16)
 
     def degrees(self, clusters: np.ndarray) -> np.ndarray:
-        return clusters - 1 if self.kind == "clusters" else np.full(len(clusters), np.inf)
+        return degrees(clusters, "cluster" if self.kind == "clusters" else "sandwich")
 
     def refit(self, summit: Summit, function: Callable[[Solution], np.ndarray]) -> np.ndarray:
         """(m, replicates, ...): a function of the solved replicates, which is NaN for those without a maximum."""
