@@ -9,6 +9,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxlik as jl
+
 ROOT = Path(__file__).parents[1]
 LAYERS = ["errors", "render", "engine", "inference", "model", "data", "fitting", "selection", "study", "plots", "cli"]
 PAGES = [
@@ -43,3 +45,21 @@ def test_the_examples_run_without_a_warning(page, tmp_path, monkeypatch):
     finally:
         jax.config.update("jax_enable_x64", False)
     assert len(scope) > 2
+
+
+def test_the_reference_names_everything_public():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in jl.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for file, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub("(?s)```.*?```", "", page.read_text())
+        ):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+                anchor
+            )
