@@ -57,7 +57,8 @@ class Narrower:
         # A penalty, or a start for each coefficient, is written for the whole design.
         if 1.5 * width > full or batch.penalty is not None or name in batch.init or is_streamed(batch):
             return solve(replace(batch, pinned=self.tiling), progress, keep=False)
-        outcome, faults = Outcome.blank(len(batch), layout.size), {}
+        outcome = Outcome.blank(len(batch), layout.size)
+        faults: dict[int, str] = {}
         outcome.beta[...] = 0
         for members, columns in _groups(is_used, width):
             part, coordinates = self._narrowed(batch.take(members), columns)
