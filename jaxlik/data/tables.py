@@ -149,10 +149,9 @@ def _from_numbers(array: np.ndarray, name: str) -> Column:
 def is_all_finite(values: np.ndarray) -> bool:
     if values.dtype.kind != "f":
         return True
-    # A product reads the values once and writes nothing. It can also overflow, so a failure is checked again.
-    flat = values.reshape(-1) if values.flags.c_contiguous else values
+    # A sum reads the values once and writes nothing. It can also overflow, so a failure is checked again.
     with np.errstate(all="ignore"):
-        return bool((flat.ndim == 1 and np.isfinite(flat @ flat)) or np.isfinite(values).all())
+        return bool(np.isfinite(np.einsum(values, range(values.ndim), ())) or np.isfinite(values).all())
 
 
 def _from_arrow_like(values: Any) -> Any:

@@ -92,7 +92,7 @@ class Backend:
     def tile_elements(self) -> int:
         """Members × rows in one tile: what a CPU's cache holds, or a small share of an accelerator's free memory."""
         if self.devices[0].platform == "cpu":
-            return 2**16 * len(self.devices)
+            return 2**18 * len(self.devices)
         memory = self.devices[0].memory_stats() or {}
         free = memory.get("bytes_limit", 2**32) - memory.get("bytes_in_use", 0)
         return min(2**24, power_of_two(free // 2048)) * len(self.devices)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,19 @@ def pairs(count: int) -> list[tuple[int, int]]:
 
 def matmul(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, precision="highest")
+
+
+def over_rows(left: Array, right: Array) -> Array:
+    """Σ over the last axis of left ⊗ right: (m, i, T) and (m or 1, j, T) to (m, i, j). No array is transposed."""
+    if len(right) > 1:
+        return jax.lax.dot_general(left, right, (((2,), (2,)), ((0,), (0,))), precision="highest")
+    flat = jax.lax.dot_general(left.reshape(-1, left.shape[2]), right[0], (((1,), (1,)), ((), ())), precision="highest")
+    return flat.reshape(*left.shape[:2], -1)
+
+
+def local_derivatives(likelihood: Likelihood) -> Program:
+    with jax.enable_x64(True):
+        return _local_derivatives(likelihood.program, tuple(block.size for block in likelihood.blocks))
 
 
 @lru_cache(maxsize=256)
@@ -124,7 +138,8 @@ class Terms:
     def forward(self) -> tuple[Array, list[Array], dict[tuple[int, int], Array]]:
         """The value, each first derivative and minus each second derivative in the local values, all (m, T)."""
         likelihood, count = self.likelihood, len(self.likelihood.locals)
-        program = _local_derivatives(likelihood.program, tuple(block.size for block in likelihood.blocks))
+        program: Any = local_derivatives(likelihood)
+        program = program.narrowed if self.theta.dtype == np.float32 else program
         values = [self.predictor(one.design, self.theta[:, one.start : one.stop]) for one in likelihood.locals]
         results = [jnp.broadcast_to(one, self.shape) for one in over_tile(program, values + self.data)]
         return results[0], results[1 : 1 + count], dict(zip(pairs(count), results[1 + count :]))

@@ -24,7 +24,7 @@ def _climb(sums_at: Callable[[Array], Sums], start: Array, tier: Tier, saturates
         lambda state: steps.advance(tier, state, sums_at(state.trial), saturates),
         state,
     )
-    return Ascent(*state.point[:6], state.verdict, None, None)
+    return Ascent(*state.point, state.verdict, None, None)
 
 
 def _solve(sums_at: Callable[[Array], Sums], start: Array, saturates: Array, is_whole: Array) -> tuple[Array, ...]:

@@ -86,18 +86,22 @@ def _stack(parts: list[Array]) -> Array:
 def cholesky(matrix: Array) -> Array:
     """The lower factor. Its diagonal has a NaN or a 0 unless the matrix is positive definite."""
     xp = namespace(matrix)
-    if not _is_unrolled(matrix, 5):
+    if not _is_unrolled(matrix, 5 if len(matrix) < 512 else 16):
         try:
             return xp.linalg.cholesky(matrix)
         except np.linalg.LinAlgError:
             if len(matrix) == 1:
                 return np.full_like(matrix, np.nan)
-    columns, order = [], np.arange(matrix.shape[1])
-    for j in order:
-        columns.append(xp.where(order >= j, matrix[:, :, j] / xp.sqrt(matrix[:, j, j, None]), 0.0))
-        if j < order[-1]:
-            matrix = matrix - outer(columns[-1], columns[-1])
-    return _stack(columns)
+    # Transposed, each entry is one contiguous run over the members.
+    entries = np.ascontiguousarray(matrix.T) if xp is np else matrix.T
+    columns: list[Array] = []
+    for j in range(len(entries)):
+        column = entries[j, j:]
+        for k, earlier in enumerate(columns):
+            column = column - earlier[j - k :] * earlier[j - k]
+        columns.append(column / xp.sqrt(column[0]))
+    zeros = xp.zeros_like(entries[0])
+    return xp.concatenate([part for j, one in enumerate(columns) for part in (zeros[:j], one)]).reshape(entries.shape).T
 
 
 def solve_lower(lower: Array, vector: Array, *, transposed: bool = False) -> Array:
@@ -144,7 +148,8 @@ def equilibrate(matrix: Array, floor: Array = 0.0) -> tuple[Array, Array]:
     xp = namespace(matrix)
     scale = xp.maximum(xp.sqrt(xp.abs(diagonal(matrix))), floor)
     scale = xp.where(scale > 0, scale, 1.0)
-    return matrix / scale[:, :, None] / scale[:, None, :], scale
+    inverse = 1 / scale
+    return matrix * inverse[:, :, None] * inverse[:, None, :], scale
 
 
 def inverse_root(information: Array) -> Array:

@@ -1,8 +1,9 @@
 """A batch of likelihoods to maximise, and passes over their rows."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +12,17 @@ import numpy as np
 
 from jaxlik.engine import linalg
 from jaxlik.engine.backend import Backend, padded, take
-from jaxlik.engine.derivatives import Terms, over_axis
+from jaxlik.engine.derivatives import Terms, is_forward, local_derivatives, over_axis
 from jaxlik.engine.likelihood import Likelihood, Sums, Tile
 from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.program import narrow
 from jaxlik.engine.rows import Rows, gather
 from jaxlik.engine.sums import Order, tile_sums, unpack
+from jaxlik.engine.threads import in_order, one_thread_options
 
 # A function `(terms, *arrays)` that runs under jit. Compiled code is cached on its hash.
 Kernel = Callable[..., Any]
+_warm: set[int] = set()  # hashes of the threaded passes that have run
 
 
 class Members(NamedTuple):
@@ -64,18 +68,25 @@ class _Pass:
     """`tile_sums` as a kernel that hashes by value."""
 
     order: Order
+    is_rough: bool
 
     def __call__(self, terms: Terms) -> Array:
-        return tile_sums(self.order, terms)
+        if self.is_rough:
+            terms = Terms(terms.likelihood, *jax.tree.map(narrow, (terms.theta, terms.constants, terms.tile)))
+        return tile_sums(self.order, terms).astype(np.float64)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(kernel: Kernel, likelihood: Likelihood, sharding: Any, members: tuple, tile: Tile) -> Any:
+def _on_tile(kernel: Kernel, likelihood: Likelihood, sharding: Any, members: tuple, tile: Tile) -> Any:
     if sharding is not None:
         split = lambda leaf: leaf if len(leaf) == 1 else jax.lax.with_sharding_constraint(leaf, sharding)
         members, tile = jax.tree.map(split, (members, tile))
     theta, constants, *arrays = members
     return kernel(Terms(likelihood, theta, constants, tile), *arrays)
+
+
+@cache
+def _compiled(is_threaded: bool) -> Callable[..., Any]:
+    return jax.jit(_on_tile, static_argnums=(0, 1, 2), compiler_options=one_thread_options() if is_threaded else None)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -101,8 +112,11 @@ def _penalise(members: Members, sums: Sums, *terms: Array) -> Sums:
     return sums if sums.gradient is None else members.hold(sums, namespace(sums.value))
 
 
-def _finish(likelihood: Likelihood, order: Order, members: Members, packed: Array) -> Sums:
-    return members.project(unpack(likelihood, order, packed))
+def _finish(likelihood: Likelihood, order: Order, members: Members, packed: Array, rounded: Array | None) -> Sums:
+    sums = unpack(likelihood, order, packed)
+    if rounded is not None and sums.gradient is not None:  # a float32 pass saw θ rounded, which matters where standard errors are small
+        sums = sums._replace(gradient=sums.gradient - linalg.apply(sums.information, rounded - narrow(rounded)))
+    return members.project(sums)
 
 
 @partial(jax.jit, donate_argnums=0)
@@ -120,6 +134,8 @@ class Problem:
     penalty: Callable[..., Array] | None = None  # of one member's φ and `members.penalty`
     is_large: bool = False  # whether a second compiled pass costs less than the work that it saves
     on_pass: Callable[[], None] = field(default=lambda: None)
+    is_rough: bool = False  # whether passes run in float32
+    is_lingering: bool = False  # whether a smaller tile for a few members is worth compiling
 
     def __len__(self) -> int:
         return len(self.source)
@@ -129,29 +145,47 @@ class Problem:
         return replace(self, source=self.source[index], members=take(self.members, index))
 
     @cached_property
+    def rough(self) -> "Problem":
+        """The same problem in float32, where that is worth compiling. It can only lead the way to a maximum."""
+        is_worthwhile = self.is_large and is_forward(self.likelihood) and isinstance(self.rows.slabs, list)
+        return replace(self, is_rough=True) if is_worthwhile and local_derivatives(self.likelihood).narrowed else self
+
+    @cached_property
     def _resident(self) -> Members:
         return self.backend.put(take(self.members, padded(np.arange(len(self)), self.backend.length(len(self)))))
 
     def _blocks(self) -> list[tuple[np.ndarray, np.ndarray, int]]:
         size = self.rows.tiling.members
-        if self.is_large and size > 1 and len(self.rows.entries(self.source)[0]) <= max(size // 8, 1):
-            size = max(size // 16, 1)
+        if self.is_lingering and size > 1 and len(self.rows.entries(self.source)[0]) <= max(size // 8, 1):
+            size = max(size // 32, 1)
         return self.rows.blocks(self.source, size)
 
     def _launch(self, kernel: Kernel, arrays: tuple, blocks: list) -> Iterator[tuple[int, int, Tile, Any]]:
         """Run a kernel on every tile, a few ahead of the caller. Yields the slab, block, tile and result."""
-        devices, size = self.backend.devices, len(blocks[0][0])
-        sharding = self.backend.sharding(0) if len(devices) > 1 and size % len(devices) == 0 else None
+        backend, size = self.backend, len(blocks[0][0])
+        sharding = backend.sharding(0) if len(backend.devices) > 1 and size % len(backend.devices) == 0 else None
         theta, *rest = arrays
         arguments = [(namespace(theta).take(theta, owner, axis=0), *take(rest, owner)) for _, owner, _ in blocks]
-        pending: list[tuple[int, int, Tile, Any]] = []
-        for number, slab in enumerate(self.rows.slabs):
-            for block, (entry, _, _) in enumerate(blocks):
-                tile = gather(slab, entry)
-                pending.append((number, block, tile, _run(kernel, self.likelihood, sharding, arguments[block], tile)))
-                if len(pending) > 4:
-                    yield pending.pop(0)
-            self.on_pass()
+        is_threaded = self.is_large and not backend.is_resident
+        compiled = partial(_compiled(is_threaded), kernel, self.likelihood, sharding)
+
+        def run(job: tuple[int, int, Tile]) -> tuple[int, int, Tile, Any]:
+            number, block, slab = job
+            tile = gather(slab, blocks[block][0])
+            result = compiled(arguments[block], tile)
+            return number, block, tile, jax.tree.map(np.asarray, result) if is_threaded else result
+
+        jobs = ((number, block, slab) for number, slab in enumerate(self.rows.slabs) for block in range(len(blocks)))
+        if is_threaded and (key := hash((kernel, self.likelihood, size, self.rows.tiling.rows))) not in _warm:
+            yield run(next(jobs))  # alone, so that it is compiled once
+            _warm.add(key)
+        pending: deque[tuple[int, int, Tile, Any]] = deque()
+        for done in (in_order if is_threaded else map)(run, jobs):
+            pending.append(done)
+            if len(pending) > 4:
+                self.on_pass()
+                yield pending.popleft()
+        self.on_pass()
         yield from pending
 
     def _total(self, kernel: Kernel, arrays: tuple, *, is_resident: bool) -> Array:
@@ -182,8 +216,8 @@ class Problem:
         backend = self.backend
         members = self._resident if backend.is_resident else self.members
         arrays = backend.run(Members.theta, members, phi), members.constants
-        packed = self._total(_Pass(order), arrays, is_resident=backend.is_resident)
-        sums = backend.run(_finish, self.likelihood, order, members, packed, static=2)
+        packed = self._total(_Pass(order, self.is_rough), arrays, is_resident=backend.is_resident)
+        sums = backend.run(_finish, self.likelihood, order, members, packed, arrays[0] if self.is_rough else None, static=2)
         if self.penalty is None:
             return sums
         terms = penalty_sums(self.penalty, phi, *members.penalty) if backend.is_resident else self.penalty_at(phi)

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 Array = Any
+_TYPED = ("bitcast", "callback", "ffi", "random")
+
+
+def narrow(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 class Node(NamedTuple):
@@ -46,6 +52,17 @@ class Program:
             result = run(node, *(values[i] for i in node.inputs))
             values.update(zip(node.outputs, result if node.primitive.multiple_results else [result]))
         return [values[i] for i in self.outputs]
+
+    @cached_property
+    def narrowed(self) -> "Program | None":
+        """The same steps in float32, unless some of them depend on their type. Its `types` stay as they were."""
+        for node in self.nodes:
+            if any(word in node.name for word in _TYPED) or list(jaxprs_in_params(node.params)):
+                return None
+        retyped = lambda value: np.dtype(np.float32) if isinstance(value, np.dtype) and value == np.float64 else value
+        nodes = tuple(node._replace(params={k: retyped(one) for k, one in node.params.items()}) for node in self.nodes)
+        with np.errstate(all="ignore"):
+            return replace(self, nodes=nodes, constants={i: narrow(one) for i, one in self.constants.items()})
 
     def reached_from(self, sources: Iterable[int]) -> set[int]:
         """The values that depend on any of `sources`, themselves included."""

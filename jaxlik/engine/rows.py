@@ -15,6 +15,7 @@ import numpy as np
 from jaxlik.engine.backend import Backend, aligned_empty, padded, power_of_two, take_rows
 from jaxlik.engine.likelihood import Tile
 from jaxlik.engine.linalg import Array
+from jaxlik.engine.threads import in_order
 from jaxlik.errors import InputError
 
 
@@ -131,13 +132,13 @@ class Rows:
         rest = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(one._replace(designs=()) for one in tiles))
         return rest._replace(designs=designs)
 
-    def thinned(self, step: int) -> "Rows | None":
-        """Every `step`-th slab, if that leaves enough rows to stand in for the rest."""
+    def thinned(self) -> "Rows | None":
+        """A share of the slabs, if there are enough rows for that to stand in for the rest."""
         if not isinstance(self.slabs, list):
             return self.pilot
-        if len(self.slabs) < step or self.lengths[0] < 4096 * step:
+        if len(self.slabs) < 16 or self.lengths[0] < 2**16:
             return None
-        return replace(self, slabs=self.slabs[:: max(step // 2, len(self.slabs) // 12)])
+        return replace(self, slabs=self.slabs[:: max(8, len(self.slabs) // 16)])
 
     def placed(self, backend: Backend) -> "Rows":
         """These rows on the backend's devices, unless they are read afresh for each pass."""
@@ -187,34 +188,33 @@ def cut_grid(sample: Sample, length: int) -> list[Tile]:
     rows = int(sample.lengths[0])
     starts = range(0, rows, length)
 
-    def fill(out: np.ndarray, array: np.ndarray, start: int) -> None:
+    def fill(out: np.ndarray, array: Any, start: int) -> None:
         real = min(length, rows - start)
         out[:, :real] = array[:, start : start + real]
         if real < length:
             out[:, real:] = array[:, -1:]
 
-    def cut(array: np.ndarray | None) -> Any:
-        if array is None:
-            return [None] * len(starts)
-        out = aligned_empty((len(starts), len(array), length, *array.shape[2:]), array.dtype)
-        for slab, start in zip(out, starts):
-            fill(slab, array, start)
-        return out
+    def room(array: np.ndarray | None) -> Any:
+        shape = () if array is None else (len(starts), len(array), length, *array.shape[2:])
+        return None if array is None else aligned_empty(shape, array.dtype)
 
-    def cut_design(columns: Sequence[np.ndarray]) -> np.ndarray:
-        out = aligned_empty((len(starts), max(map(len, columns)), len(columns), length), np.float64)
-        for slab, start in zip(out, starts):
+    count = np.broadcast_to(1.0, (1, rows)) if sample.count is None else sample.count
+    arrays = [*sample.columns, count, sample.weight, sample.cluster]
+    rooms = [room(array) for array in arrays]
+    designs = [aligned_empty((len(starts), max(map(len, x)), len(x), length), np.float64) for x in sample.designs]
+
+    def cut(number: int) -> Tile:
+        parts: list[Any] = [None if out is None else out[number] for out in rooms]
+        for part, array in zip(parts, arrays):
+            if part is not None:
+                fill(part, array, starts[number])
+        for design, columns in zip(designs, sample.designs):
             for j, column in enumerate(columns):
-                fill(slab[:, j], column, start)
-        return out
+                fill(design[number, :, j], column, starts[number])
+        parts[-3][:, rows - starts[number] :] = 0
+        return Tile(tuple(parts[:-3]), tuple(design[number] for design in designs), *parts[-3:])
 
-    count = cut(np.broadcast_to(1.0, (1, rows)) if sample.count is None else sample.count)
-    count[-1, :, rows - starts[-1] :] = 0
-    columns, designs = [cut(one) for one in sample.columns], [cut_design(one) for one in sample.designs]
-    return [
-        Tile(tuple(one[i] for one in columns), tuple(one[i] for one in designs), *rest)
-        for i, rest in enumerate(zip(count, cut(sample.weight), cut(sample.cluster)))
-    ]
+    return list((in_order if rows * len(arrays) >= 2**18 else map)(cut, range(len(starts))))
 
 
 def _cut_groups(sample: Sample, first: np.ndarray, length: int) -> Tile:

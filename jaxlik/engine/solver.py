@@ -1,5 +1,6 @@
 """Maximise every member of a problem, and say how each ended."""
 
+import itertools
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 from jaxlik.engine import linalg, steps
 from jaxlik.engine.backend import padded, take_rows
 from jaxlik.engine.problem import Problem
-from jaxlik.engine.steps import CAREFUL, FAST, Tier, Verdict
+from jaxlik.engine.steps import CAREFUL, FAST, PILOT, Tier, Verdict
 from jaxlik.engine.sums import Order
 
 _RUN_OFF = 30.0  # a log or logit coordinate that has moved this far is not coming back
+_PATIENCE = 25  # sweeps, after which a smaller tile for the last few members is worth compiling
 
 
 class Status(IntEnum):
@@ -26,7 +28,7 @@ class Status(IntEnum):
 
 
 class Ascent(NamedTuple):
-    """Where one tier left each member. `meat` and `peak` are NaN unless it converged."""
+    """Where one tier left each member. `meat` and `peak` belong to that point only if it converged."""
 
     position: np.ndarray
     value: np.ndarray
@@ -34,6 +36,7 @@ class Ascent(NamedTuple):
     information: np.ndarray
     newton: np.ndarray
     decrement: np.ndarray
+    log_determinant: np.ndarray
     verdict: np.ndarray
     meat: Any
     peak: Any
@@ -64,47 +67,57 @@ def members_of(tree: Any, index: np.ndarray) -> Any:
     return jax.tree.map(lambda leaf: take_rows(leaf, index), tree)
 
 
-def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order) -> Ascent:
+def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order, before: np.ndarray | None = None) -> Ascent:
     """Iterate one tier. Each sweep passes over the data of the unfinished members only."""
-    backend, saturates, (count, size) = problem.backend, problem.likelihood.saturates, start.shape
-    # A small problem compiles one pass. A large one leaves the last pass's extra sums out of the others.
-    early = min(order, Order.NEWTON) if problem.is_large else order
-    shapes = [(size,), (), (size,), (size, size), (size,), (), (), (size, size), (len(problem.likelihood.locals),) * 2]
-    result = Ascent._make([*(np.full((count, *shape), np.nan, order="F") for shape in shapes[:-1]), None])
-
-    active = np.arange(count)
-    position = backend.put(take_rows(np.asfortranarray(start), padded(active, backend.length(count))))
-    sums = problem.resident_sums(position, early)
-    state = backend.run(steps.begin, tier, position, sums, saturates, static=1)
-    while True:
-        verdict = np.asarray(state.verdict)[: len(active)]
-        if verdict.any():
-            done, rest = np.flatnonzero(verdict), np.flatnonzero(verdict == 0)
-            if sums.peak is not None and result.peak is None:
-                result = result._replace(peak=np.full((count, *shapes[-1]), np.nan, order="F"))
-            finished = (*state.point[:6], state.verdict, sums.meat, sums.peak)
-            if backend.is_resident or len(rest):
+    backend, saturates, count = problem.backend, problem.likelihood.saturates, len(start)
+    result: Any = None
+    active, index = np.arange(count), padded(np.arange(count), backend.length(count))
+    is_running = np.ones(count, bool)
+    position = backend.put(take_rows(np.asfortranarray(start), index))
+    sums = problem.resident_sums(position, order)
+    state = backend.run(steps.begin, tier, position, sums, saturates, None if before is None else before[index], static=1)
+    for sweep in itertools.count():
+        done = np.flatnonzero((np.asarray(state.verdict)[: len(active)] != 0) & is_running)
+        if len(done):
+            finished = (*state.point, state.verdict, sums.meat, sums.peak)
+            if result is None:
+                # The first to finish make the result's arrays, in which the others' places are filled later.
+                result = Ascent._make(None if x is None else np.array(np.asarray(x)[:count]) for x in finished)
+            else:
                 finished = members_of(finished, padded(done, backend.length(len(done))))
-            assign(result, active[done], [None if x is None else np.asarray(x)[: len(done)] for x in finished])
+                assign(result, active[done], [None if x is None else np.asarray(x)[: len(done)] for x in finished])
+            is_running[done] = False
+            rest = np.flatnonzero(is_running)
             if not len(rest):
-                return result
-            active, problem = active[rest], problem.take(rest)
-            state = members_of(state, padded(rest, backend.length(len(rest))))
-        may_end = early == order or (np.asarray(state.point.decrement)[: len(active)] < steps.NEAR).any()
-        sums = problem.resident_sums(state.trial, order if may_end else early)
+                break
+            if len(rest) <= 0.85 * len(active):  # until then, gathering the rest costs more than it saves
+                active, problem, is_running = active[rest], problem.take(rest), is_running[rest]
+                state = members_of(state, padded(rest, backend.length(len(rest))))
+        if sweep == _PATIENCE:
+            problem = replace(problem, is_lingering=True)
+        sums = problem.resident_sums(state.trial, order)
         state = backend.run(steps.advance, tier, state, sums, saturates, static=1)
+    return result
+
+
+def pilot(problem: Problem, start: np.ndarray, order: Order) -> tuple[Ascent, np.ndarray]:
+    """A quick approach, in float32 if the problem is large; and where it leads each member, or else `start`."""
+    rough = problem.rough
+    ascent = climb(rough, start, PILOT, Order.NEWTON if rough.is_rough else order)
+    return ascent, np.where((ascent.verdict == Verdict.CONVERGED)[:, None], ascent.position + ascent.newton, start)
 
 
 def _ascend(problem: Problem, start: np.ndarray, order: Order, first: np.ndarray | None = None) -> Ascent:
     """The fast tier from `first`; then, for the members that it leaves, the careful tier from `start`."""
-    ascent = climb(problem, start if first is None else first, FAST, order)
-    is_left = ascent.verdict == Verdict.STOPPED if first is None else ascent.verdict >= Verdict.STOPPED
-    left = np.flatnonzero(is_left)
+    origin, before = start if first is None else first, None
+    if problem.rough.is_rough:
+        approach, origin = pilot(problem, origin, order)
+        before = np.where(approach.verdict == Verdict.CONVERGED, approach.log_determinant, np.nan)
+    ascent = climb(problem, origin, FAST, order, before)
+    left = np.flatnonzero(ascent.verdict >= Verdict.STOPPED)
     if len(left):
         rest = problem.take(left)
         again = climb(rest, start[left], CAREFUL, order) if first is None else _ascend(rest, start[left], order)
-        if ascent.peak is None and again.peak is not None:
-            ascent = ascent._replace(peak=np.full((len(start), *again.peak.shape[1:]), np.nan))
         better = np.flatnonzero((again.verdict < Verdict.STOPPED) | ~(again.value < ascent.value[left]))
         assign(ascent, left[better], members_of(again, better))
     return ascent

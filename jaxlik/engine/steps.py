@@ -15,6 +15,7 @@ from jaxlik.engine.linalg import Array, choose, namespace
 
 FINISHING = 1e-3  # below this d, a full Newton step is taken even if rounding hides its gain
 NEAR = 0.03  # below this d, the next step may be the last
+_EXACT = 1e-10
 _LEAST_PIVOT = 1e-10
 
 
@@ -32,8 +33,10 @@ class Tier(NamedTuple):
     first_damping: float
     iterations: int
     damped_iterations: int
+    is_pilot: bool = False  # it gives no verdict of its own, and stops one Newton step short
 
 
+PILOT = Tier(False, 0.0, 25, 20, True)
 FAST = Tier(False, 0.0, 70, 20)
 CAREFUL = Tier(True, 100.0, 2000, 2000)
 
@@ -79,12 +82,22 @@ def _assess(position: Array, sums: Sums) -> Point:
     return Point(position, sums.value, sums.gradient, sums.information, newton, decrement, log_determinant)
 
 
-def begin(tier: Tier, start: Array, sums: Sums, saturates: Array) -> State:
-    """The state at `start`, where the likelihood's sums are `sums`."""
+def _is_short(step: Array, saturates: Array) -> Array:
+    return (namespace(step).abs(step) * saturates).max(axis=1) < 0.01
+
+
+def begin(tier: Tier, start: Array, sums: Sums, saturates: Array, before: Array | None = None) -> State:
+    """The state at `start`, where the likelihood's sums are `sums`.
+
+    If a pilot's last Newton step led there, `before` is log det H at its other end, and otherwise NaN.
+    """
     xp, usable = namespace(sums.value), is_finite(sums)
     zero = xp.zeros(len(start), np.int32)
     verdict = xp.where(usable, zero, np.int32(Verdict.UNUSABLE))
     point, damping = _assess(start, sums), xp.full(len(start), tier.first_damping, sums.value.dtype)
+    if before is not None:
+        has_held = usable & (xp.abs(point.log_determinant - before) < 0.1) & _is_short(point.newton, saturates)
+        verdict = xp.where(has_held & (point.decrement < _EXACT), np.int32(Verdict.CONVERGED), verdict)
     state = State(point, start, usable, start, damping, zero, zero, zero, zero, zero, verdict)
     return _propose(tier, state, usable, saturates)
 
@@ -94,15 +107,21 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
     xp, old, new = namespace(sums.value), state.point, _assess(state.trial, sums)
     was_finishing = state.is_newton & (old.decrement < FINISHING)
     is_near = state.is_newton & (old.decrement < NEAR)
-    accepted = is_finite(sums) & (new.value > old.value - xp.where(was_finishing, FINISHING, 0.0))
+    slack = xp.where(was_finishing, FINISHING, 0.0) + (2e-6 * xp.abs(old.value) * state.is_newton if tier.is_pilot else 0)
+    accepted = is_finite(sums) & (new.value > old.value - slack)
     change = new.log_determinant - old.log_determinant
 
-    # A small d alone would accept separation: the curvature has to hold too. Rounding can keep d above 1e-10.
-    is_at_noise = (old.decrement < 1e-6) & (new.decrement < 1e-6) & (new.decrement > old.decrement / 100)
-    converged = accepted & is_near & (xp.abs(change) < 0.1) & ((new.decrement < 1e-10) | is_at_noise)
+    if tier.is_pilot:
+        # Near a maximum each step squares d, times a factor that the last step shows.
+        is_last = (new.decrement < 1e-6) | ((new.decrement < NEAR) & (new.decrement**3 < _EXACT / 4 * old.decrement**2))
+        converged = accepted & state.is_newton & (xp.abs(change) < 0.3) & is_last
+    else:
+        # A small d alone would accept separation: the curvature has to hold too. Rounding can keep d above 1e-10.
+        is_at_noise = (old.decrement < 1e-6) & (new.decrement < 1e-6) & (new.decrement > old.decrement / 100)
+        converged = accepted & is_near & (xp.abs(change) < 0.1) & ((new.decrement < _EXACT) | is_at_noise)
     if xp is not np or converged.any():
         # Far out on a log scale, noise can mimic all that, but not two short steps as well.
-        converged &= (xp.maximum(xp.abs(old.newton) / 30, xp.abs(new.newton)) * saturates).max(axis=1) < 0.01
+        converged &= _is_short(old.newton / 30, saturates) & _is_short(new.newton, saturates)
 
     is_fading = accepted & was_finishing & (change < -0.5) & (new.decrement > old.decrement / 10)
     fading, shrinking = (state.fading + 1) * is_fading, state.shrinking * is_fading
@@ -121,6 +140,7 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
     iterations, damped_iterations = state.iterations + 1, state.damped_iterations + ~state.is_newton
     finishing = state.finishing + was_finishing
     is_spent = (iterations >= tier.iterations) | (damped_iterations >= tier.damped_iterations)
+    is_spent |= fading >= 2 if tier.is_pilot else False
     verdict = (is_spent | (damping > 1e12) | (finishing > 100)) * np.int32(Verdict.STOPPED)
     verdict = xp.where(is_tail, np.int32(Verdict.TAIL) + (shrinking >= 3), verdict)
     verdict = xp.where(converged, np.int32(Verdict.CONVERGED), verdict)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.derivatives import Terms, is_forward, matmul, pairs
+from jaxlik.engine.derivatives import Terms, is_forward, matmul, over_rows, pairs
 from jaxlik.engine.likelihood import Likelihood, Sums
 from jaxlik.engine.linalg import namespace
 from jaxlik.engine.program import Array
@@ -25,7 +25,7 @@ class Order(IntEnum):
 def tile_sums(order: Order, terms: Terms) -> Array:
     """(m, F): all sums side by side. They add across tiles, and `unpack` names them."""
     if order == Order.VALUE:
-        return _row_sum(_weighted(terms.value(), terms.tile.mass))
+        return _row_sum(_weighted(terms.forward[0] if terms.theta.dtype == np.float32 else terms.value(), terms.tile.mass))
     parts = _forward_sums(order, terms) if is_forward(terms.likelihood) else _dense_sums(order, terms)
     return jnp.concatenate(parts, axis=1)
 
@@ -36,7 +36,7 @@ def _weighted(values: Array, mass: Array) -> Array:
 
 def _row_sum(values: Array) -> Array:
     # XLA's reductions on a CPU are several times slower than this product.
-    return matmul(values, jnp.ones(values.shape[-1]))[..., None]
+    return matmul(values, jnp.ones(values.shape[-1], values.dtype))[..., None]
 
 
 def _forward_sums(order: Order, terms: Terms) -> list[Array]:
@@ -59,22 +59,24 @@ def _forward_sums(order: Order, terms: Terms) -> list[Array]:
 
 
 def _contract(values: Array, left: Array | None, right: Array | None) -> Array:
-    """Σ over rows of values · left ⊗ right, flattened to (m, ·). A missing design is a column of ones."""
+    """Σ over rows of values · left ⊗ right, flattened to (m, ·), and only its upper triangle if left is right.
+
+    A missing design is a column of ones.
+    """
     if left is None:
         left, right = right, None
     if left is None:
         return _row_sum(values)
-    members, width = values.shape[0], left.shape[1]
-    is_shared = left.shape[0] == 1 and (right is None or right.shape[0] == 1)
+    members, is_shared = values.shape[0], left.shape[0] == 1 and (right is None or right.shape[0] == 1)
     if right is None:
-        return matmul(values, left[0].T) if is_shared else _row_sum(values[:, None] * left)[..., 0]
-    if members < 8 or (not is_shared and width * right.shape[1] > 16):
-        return matmul(values[:, None] * left, jnp.swapaxes(right, 1, 2)).reshape(members, -1)
+        return over_rows(values[:, None], left)[:, 0] if is_shared else _row_sum(values[:, None] * left)[..., 0]
+    shape = left.shape[1], right.shape[1]
+    first, second = np.triu_indices(shape[0]) if left is right else np.indices(shape).reshape(2, -1)
+    if members < 8 or (not is_shared and len(first) > 12):
+        totals = over_rows(values[:, None] * left, right).reshape(members, -1)
+        return totals[:, first * shape[1] + second] if left is right else totals
     # With the products of columns as a design, one GEMM serves every member.
-    is_square = left is right
-    products = [left[:, i, None] * right[:, i if is_square else 0 :] for i in range(width)]
-    totals = _contract(values, jnp.concatenate(products, axis=1), None)
-    return totals[:, _triangle(width).ravel()] if is_square else totals
+    return _contract(values, left[:, first] * right[:, second], None)
 
 
 def _triangle(size: int) -> np.ndarray:
@@ -110,8 +112,9 @@ def _positions(likelihood: Likelihood) -> np.ndarray:
         positions, used = np.zeros((size, size), int), 0
         for a, b in pairs(len(values)):
             block = positions[values[a].start : values[a].stop, values[b].start : values[b].stop]
-            block[...] = used + np.arange(block.size).reshape(block.shape)
-            used += block.size
+            is_square = values[a].design is not None and values[a].design == values[b].design
+            block[...] = used + (_triangle(len(block)) if is_square else np.arange(block.size).reshape(block.shape))
+            used = block.max() + 1
     return np.triu(positions) + np.triu(positions, 1).T
 
 

@@ -1,16 +1,19 @@
 """Orthonormal designs, so that neither the units nor the correlation of the columns matter to the solver."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from jaxlik.engine import linalg
 from jaxlik.engine.likelihood import Tile
 from jaxlik.engine.rows import Rows
+from jaxlik.engine.threads import in_order
 
 ALIASED = 1e-11  # a column with no more than this share outside the span of the earlier ones adds nothing
 _UNRESOLVED = 1e-12  # a Gram matrix cannot resolve a squared share below this
 _RESOLVED = 1e-6
+_DISTINCT = 0.02
 
 
 def gram(slab: Tile, design: int) -> np.ndarray:
@@ -23,15 +26,33 @@ def gram(slab: Tile, design: int) -> np.ndarray:
     return np.concatenate([used @ linalg.transpose(x), counts], axis=1)
 
 
-def whiten(rows: Rows, design: int) -> np.ndarray:
-    """Overwrite a design X with W, whose columns are orthogonal with mean square 1, and return R, where X = WR."""
+def whiten(rows: Rows, design: int, *, is_masked: bool = False) -> np.ndarray:
+    """Overwrite a design X with W, whose columns are orthogonal with mean square 1, and return R, where X = WR.
+
+    If members will mask its columns and it is well conditioned, they are only made orthogonal to the first, and scaled.
+    A mask on X is then the same mask on W.
+    """
 
     def transform(matrix: np.ndarray) -> None:
         matrix = np.ascontiguousarray(matrix if len(matrix) == 1 else matrix[rows.source_of_entry])
-        for slab in rows.slabs:
-            slab.designs[design][...] = matrix @ slab.designs[design]
+        multiply = lambda slab: np.copyto(slab.designs[design], matrix @ slab.designs[design])
+        list((map if rows.thinned() is None else in_order)(multiply, rows.slabs))
 
-    return triangle(lambda: rows.by_source(lambda slab: gram(slab, design)), transform)
+    if is_masked:
+        upper = triangle(lambda: rows.by_source(partial(gram, design=design)), transform)
+        rest = np.sqrt((upper[:, 1:] ** 2).sum(axis=1))
+        if not (linalg.diagonal(upper)[:, 1:] ** 2 > _DISTINCT * rest[:, 1:] ** 2).all() or not upper[:, 0, 0].all():
+            return upper
+        simple = rest[:, None] * np.eye(upper.shape[1])
+        simple[:, 0] = upper[:, 0]
+        transform(linalg.transpose(upper @ pseudo_invert(simple)))
+        return simple
+    # A sample's R conditions the whole as well as its own would, unless the sample leaves a doubt about rank.
+    sample = rows.thinned()
+    if sample is not None:
+        root = linalg.cholesky(linalg.equilibrate(sample.by_source(partial(gram, design=design))[:, :-1])[0])
+        sample = sample if (linalg.diagonal(root) ** 2 > _RESOLVED).all() else None
+    return triangle(lambda: (sample or rows).by_source(partial(gram, design=design)), transform)
 
 
 def triangle(measure: Callable[[], np.ndarray], transform: Callable[[np.ndarray], None]) -> np.ndarray:

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxlik.data.dataset import Dataset
 from jaxlik.engine.backend import Backend, take
-from jaxlik.engine.derivatives import is_forward
+from jaxlik.engine.derivatives import is_forward, local_derivatives
 from jaxlik.engine.descent import Descent
 from jaxlik.engine.rows import Tiling, grid_tiling, group_tiling
 from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
 
-_LARGE = 2**20  # members × rows
+_LARGE = 2**18  # members × rows
 _MANY_PARAMETERS = 1000
 _MOST_FOR_MATRICES = 5000
 
@@ -129,8 +129,11 @@ class Batch:
             return self.pinned
         likelihood, members = self.layout.likelihood, len(self) * self.starts
         total, own = self._row_numbers
-        # What each member adds to a tile, per row, against the few arrays of a simple likelihood.
-        cost = max((total if members < 8 else own) / 3, 1 if is_forward(likelihood) else likelihood.size / 2, 1)
+        # Cheap rows go in large tiles, to spread the cost of a call. Wide or intricate ones need the cache.
+        work = 2 * likelihood.size if self.layout.query is None else 4.0
+        if self.layout.query is None and likelihood.size and is_forward(likelihood):
+            work = min(len(local_derivatives(likelihood).nodes) / 40, 4)
+        cost = max(0.8 * (total if members < 8 else own), work, 1)
         elements = max(self.backend.tile_elements >> int(np.log2(cost)), 1024)
         if self.is_ragged:
             return group_tiling(self.lengths, self.starts, elements, 8 + likelihood.size**2 / (2 + total))

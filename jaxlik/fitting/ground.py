@@ -76,7 +76,7 @@ class Ground:
             arrays = [*sample.columns, *(column for design in sample.designs for column in design)]
             require_memory(8.0 * sum(one.size for one in arrays), "A copy of the data")
             rows = Rows.of(sample, tiling)
-            triangles = [whiten(rows, design) for design in range(len(sample.designs))]
+            triangles = [whiten(rows, design, is_masked=batch.keep is not None and len(batch) > 8) for design in range(len(sample.designs))]
         else:
             rows, triangles = streamed_rows(layout, sample, tiling, batch.backend)
         if batch.penalty is not None:
@@ -130,11 +130,12 @@ class Ground:
         basis, forward = None, None
         backward: Any = upper
         if upper is not None:
-            if not is_active.all():
-                basis, backward = orthonormalise(
-                    upper, np.broadcast_to(is_active, (max(len(upper), len(is_active)), layout.size))
-                )
-            forward, is_free = pseudo_invert(backward), linalg.diagonal(backward) != 0
+            # Dropping a coordinate of β drops the same one of θ, if that row of R has only its diagonal.
+            dropped = np.flatnonzero(~is_active.all(axis=0))
+            if (upper[:, dropped] * (1 - np.eye(layout.size)[dropped])).any():
+                wanted = np.broadcast_to(is_active, (max(len(upper), len(is_active)), layout.size))
+                basis, backward = orthonormalise(upper, wanted)
+            forward, is_free = pseudo_invert(backward), is_active & (linalg.diagonal(backward) != 0)
         if layout.traced.unused and batch.penalty is None:
             is_free = is_free.copy()
             for name in layout.traced.unused:

@@ -12,13 +12,12 @@ from jaxlik.engine.backend import take
 from jaxlik.engine.descent import Descent, Loss, Whole, descend
 from jaxlik.engine.problem import Problem
 from jaxlik.engine.rewrite import has_fast_form
-from jaxlik.engine.solver import Maximum, Status, assign, climb, maximise, members_of
+from jaxlik.engine.solver import Maximum, Status, assign, maximise, members_of, pilot
 from jaxlik.engine.sums import Order
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.ground import Chart
 from jaxlik.fitting.starts import Starts
 
-_THINNING = 16
 _SAME_MAXIMUM = 1e-3
 
 
@@ -53,13 +52,11 @@ class Search:
             search = search._exact() if is_exact else search
             own = [] if batch.start is None and not is_exact else [self.starts.own]
             guesses = [*(one for one in own if one is not None), *self.starts.generic(batch.init)]
-            again, met = search._from(search._best_of(guesses, self._early_order), may_shorten=False)
+            again, met = search._from(search._best_of(guesses, search.problem), may_shorten=False)
             is_better = (again.status <= Status.BOUNDARY) & ~(again.value < maximum.value[index] - _SAME_MAXIMUM)
             better = np.flatnonzero(
                 is_better | ((maximum.status[index] == Status.INVALID) & (again.status < Status.INVALID))
             )
-            if maximum.peak is not None:
-                maximum.peak[index[better]] = np.nan
             assign(maximum, index[better], members_of(again, better))
             maxima[index[better]], needs_exact[index[better]] = met[better], is_exact
         return maximum, maxima, needs_exact
@@ -76,10 +73,6 @@ class Search:
         likelihood = replace(self.batch.layout, is_fast=False).likelihood
         return replace(self, problem=replace(self.problem, likelihood=likelihood))
 
-    @property
-    def _early_order(self) -> Order:
-        return Order.NEWTON if self.problem.is_large else order_of(self.batch)
-
     def _phi(self, theta: np.ndarray) -> np.ndarray:
         """The free coordinates that come closest to a guess for each source."""
         members = self.problem.members
@@ -94,19 +87,16 @@ class Search:
             return self.chart.phi(np.broadcast_to(batch.start, (len(batch), batch.layout.size)))
         if self.starts.own is not None:
             return self._phi(self.starts.own)
-        search = self if self._thinned is None else replace(self, problem=self._thinned)
-        is_quick = self.problem.is_large and self._thinned is None
-        return search._best_of(self.starts.generic(batch.init), Order.VALUE if is_quick else self._early_order)
+        return self._best_of(self.starts.generic(batch.init), (self._thinned or self.problem).rough)
 
-    def _best_of(self, guesses: Iterable[np.ndarray], order: Order) -> np.ndarray:
+    def _best_of(self, guesses: Iterable[np.ndarray], judge: Problem) -> np.ndarray:
         candidates = [self._phi(theta) for theta in guesses]
         if len(candidates) == 1:
             return candidates[0]
         values = []
         for phi in candidates:
-            sums = self.problem.sums(phi, order)
-            is_usable = np.isfinite(sums.value) if order == Order.VALUE else steps.is_finite(sums)
-            values.append(np.where(is_usable, sums.value, -np.inf))
+            sums = judge.sums(phi, Order.VALUE if judge.is_rough else order_of(self.batch))
+            values.append(np.where(np.isfinite(sums.value) if judge.is_rough else steps.is_finite(sums), sums.value, -np.inf))
         return np.array(candidates)[np.argmax(values, axis=0), np.arange(len(self.batch))]
 
     @cached_property
@@ -132,17 +122,15 @@ class Search:
     @cached_property
     def _thinned(self) -> Problem | None:
         """The same problem on a small share of its tiles, if it has many."""
-        thinned = self.problem.rows.thinned(_THINNING)
+        thinned = self.problem.rows.thinned()
         return None if thinned is None or self.problem.penalty is not None else replace(self.problem, rows=thinned)
 
     def _shortcut(self, start: np.ndarray) -> np.ndarray | None:
         if self._thinned is not None:
-            pilot = climb(self._thinned, start, steps.FAST, self._early_order)
-            is_sound = pilot.verdict == steps.Verdict.CONVERGED
-            return np.where(is_sound[:, None], pilot.position, start) if is_sound.any() else None
+            return pilot(self._thinned, start, order_of(self.batch))[1]
         batch = self.batch
         differs_only_in_mask = batch.held is None and not (batch.constants or batch.penalty or batch.init)
-        if batch.keep is None or self.problem.members.basis is None or not differs_only_in_mask:
+        if batch.keep is None or not self.starts.ground.triangles or not differs_only_in_mask:
             return None
         sources, owner = np.unique(self.problem.source, return_inverse=True)
         return self._from_full_model(start, batch.keep, sources, owner) if len(batch) >= 8 * len(sources) else None
@@ -154,14 +142,15 @@ class Search:
         ground = self.starts.ground
         batch = replace(self.batch, source=ground.sources[sources], keep=keep.any(axis=0)[None])
         problem, chart = ground.pose(batch, self.problem.is_large)
+        problem = replace(problem, is_lingering=problem.is_large)
         full = Search(batch, self.starts, problem, chart)
-        pilot = climb(problem, full.first_start(), steps.FAST, self._early_order)
-        is_sound = (pilot.verdict == steps.Verdict.CONVERGED)[owner]
+        approach, top = pilot(problem, full.first_start(), order_of(batch))
+        is_sound = (approach.verdict == steps.Verdict.CONVERGED)[owner]
         if not is_sound.any():
             return None
-        curvature = np.where(linalg.outer(chart.is_free, chart.is_free), pilot.information, 0.0)
+        curvature = np.where(linalg.outer(chart.is_free, chart.is_free), approach.information, 0.0)
         information = take(linalg.congruence(problem.members.basis, curvature), owner)
-        slope = linalg.apply(information, problem.members.theta(pilot.position)[owner])
+        slope = linalg.apply(information, problem.members.theta(top)[owner])
         sums = self.problem.members.project(steps.Sums(np.zeros(len(owner)), slope, information, None, None))
         lower = linalg.cholesky(sums.information)
         guess = linalg.solve_lower(lower, linalg.solve_lower(lower, sums.gradient), transposed=True)

@@ -12,6 +12,7 @@ from jaxlik.engine.memory import require_memory
 from jaxlik.engine.problem import Problem
 from jaxlik.engine.solver import Maximum, Status, assign
 from jaxlik.engine.sums import Order
+from jaxlik.engine.threads import one_blas_thread
 from jaxlik.engine.whiten import ALIASED
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch, computing
@@ -145,7 +146,8 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
     """Fit every member. With `keep`, a batch of one chunk holds on to its tiles, for later questions."""
     solution = Solution(batch, Outcome.blank(len(batch), batch.layout.size), {})
     outcome, kept, done = solution.outcome, [], 0
-    with computing(batch.backend), progress or Progress(len(batch)) as progress:
+    is_threaded = batch.is_large and batch.layout.size < 200
+    with computing(batch.backend), one_blas_thread(is_threaded), progress or Progress(len(batch)) as progress:
         if batch.is_matrix_free:
             return _solve_without_matrices(solution, progress)
         for index, part, starts, problem, chart in _posed(batch, solution):

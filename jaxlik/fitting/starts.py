@@ -65,25 +65,25 @@ def _by_member(values: np.ndarray, label: str, members: int) -> np.ndarray:
     return values.reshape(-1, values.shape[-1])
 
 
-def _picker(part: Part, is_whole: bool) -> tuple[Callable[[np.ndarray], np.ndarray], bool]:
-    """A function that draws (sources or 1, s, ...) evenly from the rows that count, and whether it takes them all."""
+def _picker(part: Part, is_whole: bool) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that draws (sources or 1, s, ...) evenly from the rows that count."""
     longest, sources = int(part.lengths.max()), len(part.lengths)
     is_even = part.count is None and part.weight is None and bool((part.lengths == longest).all())
     if is_whole or (is_even and longest <= _SAMPLE):
-        return (lambda x: x.reshape(sources, longest, *x.shape[2:]) if part.is_ragged else x), is_even
+        return lambda x: x.reshape(sources, longest, *x.shape[2:]) if part.is_ragged else x
     # The irregular offsets keep the sample from falling in step with a pattern in the rows.
     size = min(longest if part.count is None else max(longest, int(part.sizes.max())), _SAMPLE)
     shares = (np.arange(size) + (0.5 + np.arange(size) * _GOLDEN) % 1) / size
     if is_even and not part.is_ragged:
-        return (lambda x: np.take(x, (shares * longest).astype(int), axis=1)), False
+        return lambda x: np.take(x, (shares * longest).astype(int), axis=1)
     if part.count is None and part.weight is None:
         index = (np.cumsum(part.lengths) - part.lengths)[:, None] + (shares * part.lengths[:, None]).astype(int)
-        return (lambda x: np.take(x[0], index, axis=0, mode="clip")), False
+        return lambda x: np.take(x[0], index, axis=0, mode="clip")
     mass: Any = (1.0 if part.count is None else part.count) * (1.0 if part.weight is None else part.weight)
     totals = part.total(mass) if part.is_ragged else mass.sum(axis=1)
     index = np.searchsorted(np.cumsum(mass), (np.cumsum(totals) - totals)[:, None] + shares * totals[:, None], "right")
     index = np.minimum(index, mass.size - 1) % mass.shape[1]
-    return (lambda x: x[0][index] if len(x) == 1 else x[np.arange(len(x))[:, None], index]), False
+    return lambda x: x[0][index] if len(x) == 1 else x[np.arange(len(x))[:, None], index]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,29 +93,30 @@ class Starts:
     ground: Ground
 
     @cached_property
-    def _picker(self) -> tuple[Callable[[np.ndarray], np.ndarray], bool]:
+    def _picker(self) -> Callable[[np.ndarray], np.ndarray]:
         return _picker(self.ground.inputs.part, not self.ground.layout.model.density.rowwise)
 
     def _column(self, name: str) -> np.ndarray:
-        values = self._picker[0](self.ground.inputs.columns[name])
+        values = self._picker(self.ground.inputs.columns[name])
         return np.broadcast_to(values, (len(self.ground.sources), *values.shape[1:]))
 
     @cached_property
     def _regressors(self) -> list[tuple[np.ndarray, np.ndarray | None]]:
         """For each design, its whitened sample W, (sources or 1, p, s), and (WWᵀ/s)⁻¹ unless that is the identity."""
-        (pick, is_all), found = self._picker, []
+        pick, found = self._picker, []
         for columns, triangle in zip(self.ground.sample.designs, self.ground.triangles):
             x = np.stack(np.broadcast_arrays(*map(pick, columns)), axis=1)
             white = linalg.transpose(pseudo_invert(triangle)) @ np.where(np.isfinite(x), x, 0.0)
             # The ridge leaves a column that the sample misses at 0.
             gram = white @ linalg.transpose(white) / x.shape[2] + 1e-7 * np.eye(len(columns))
-            root = None if is_all else linalg.inverse_root(gram)
+            is_white = np.abs(gram - np.eye(len(columns))).max() < 1e-6
+            root = None if is_white else linalg.inverse_root(gram)
             found.append((white, None if root is None else linalg.product(root, linalg.transpose(root))))
         return found
 
     def _offset(self, name: str) -> np.ndarray | None:
         offsets = self.ground.inputs.offsets
-        return self._picker[0](offsets[name]) if name in offsets else None
+        return self._picker(offsets[name]) if name in offsets else None
 
     def _fit(self, name: str, values: np.ndarray, *, net_of_offset: bool = True) -> np.ndarray:
         """(sources, width): the coordinates of one local value that come closest to (sources, s or 1) values."""
@@ -167,21 +168,31 @@ class Starts:
         return theta
 
     def generic(self, init: Mapping[str, Init]) -> Iterator[np.ndarray]:
-        """Reals at 0 or the response's median; positives at 1, or at a robust or the plain spread of the response."""
+        """Reals at 0 or the response's median; positives at 1, or at a robust or the plain spread of the response.
+
+        Among a few positives one is often a scale and the rest are shapes, so each is also tried alone at the mean size.
+        """
         layout, sources = self.ground.layout, len(self.ground.sources)
         unset = [name for name in layout.blocks if name not in init or _is_partial(init[name])]
         kinds = {name: _kind(layout.model.parameters[name]) for name in unset}
-        centres, spreads = [np.zeros(sources)], [np.ones(sources)]
+        positives, one = [name for name in unset if kinds[name] == "positive"], np.ones(sources)
+        centres, spreads = [0 * one], [dict.fromkeys(positives, one)]
         if set(kinds.values()) - {"bounded"}:
-            y = np.sort(self._column(layout.model.response).reshape(sources, -1).astype(float), axis=1)
+            y = np.sort(self._column(layout.model.response).reshape(sources, -1).astype(float, copy=False), axis=1)
             low, middle, high = y[:, (np.array([0.25, 0.5, 0.75]) * y.shape[1]).astype(int)].T
             centres += [middle] * ("real" in kinds.values())
-            spreads += [(high - low) / 2, y.std(axis=1)] * ("positive" in kinds.values())
+            if positives:
+                mean = np.einsum("mr->m", y) / y.shape[1]
+                y -= mean[:, None]
+                deviation = np.sqrt(np.einsum("mr,mr->m", y, y) / y.shape[1])
+                spreads += [dict.fromkeys(positives, spread) for spread in ((high - low) / 2, deviation)]
+                alone = deviation if len(centres) > 1 else np.abs(mean)
+                spreads += [spreads[0] | {name: alone} for name in positives if 2 <= len(positives) <= 3]
         for centre in centres:
             for spread in spreads:
                 theta = np.zeros((sources, layout.size))
                 for name in unset:
-                    local = _generic(layout.model.parameters[name], centre, spread)[:, None]
+                    local = _generic(layout.model.parameters[name], centre, spread.get(name, one))[:, None]
                     local = local[:, :, :1] if name in layout.traced.products else local
                     theta[:, layout.slices[name]] = self._coordinates(name, local)
                 yield theta
