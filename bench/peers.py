@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
+import scipy.stats
 
 
 def _newton(logpdf, rows, start, free):
@@ -86,7 +87,12 @@ def glum_logistic(x, y):
 
 
 def scipy_weibull(y):
-    """BFGS with the exact gradient in (log scale, log shape), which is several times quicker than `weibull_min.fit`."""
+    shape, _, scale = scipy.stats.weibull_min.fit(y, floc=0)
+    return tuned_weibull(y, np.log([scale, shape]))
+
+
+def tuned_weibull(y, theta=None):
+    """BFGS with a hand-written gradient in (log scale, log shape), unless `theta` is given; and a hand-written J."""
     log_y = np.log(y)
 
     def terms(theta):
@@ -99,7 +105,8 @@ def scipy_weibull(y):
         value, scores, *_ = terms(theta)
         return -value, -scores.sum(axis=0)
 
-    theta = scipy.optimize.minimize(loss, [np.log(y.mean()), 0.0], jac=True).x
+    if theta is None:
+        theta = scipy.optimize.minimize(loss, [np.log(y.mean()), 0.0], jac=True).x
     value, scores, shape, w, power = terms(theta)
     cross = -shape * (power - 1 + power * w).sum()
     information = [[shape**2 * power.sum(), cross], [cross, (w * (power - 1) + w * w * power).sum()]]

@@ -44,6 +44,15 @@ def resident_time(workload):
     return sum(spent)
 
 
+def loop_time(workload, fit_one, ours):
+    """Scaled up from at most 100 members."""
+    members = np.unique(np.linspace(0, workload.members - 1, 100).astype(int))
+    loop = lambda: [fit_one(i) for i in members]
+    estimates, errors, tics = zip(*loop())
+    check("The loop", ours, (estimates, errors, np.array(tics)), workload.compared, members)
+    return warm(loop) * workload.members / len(members)
+
+
 def measure(name, workload, copy_rate):
     first, ours = once(workload.ours)
     time = warm(workload.ours)
@@ -56,11 +65,9 @@ def measure(name, workload, copy_rate):
     if jax.default_backend() != "cpu":
         cells += [seconds(resident_time(workload)), seconds(sum(one.nbytes for one in workload.inputs) / copy_rate)]
     elif workload.loop is not None:
-        members = np.unique(np.linspace(0, workload.members - 1, 100).astype(int))
-        loop = lambda: [workload.loop(i) for i in members]
-        estimates, errors, tics = zip(*loop())
-        check("The loop", ours, (estimates, errors, np.array(tics)), workload.compared, members)
-        cells.append(against(warm(loop) * workload.members / len(members)))
+        cells.append(against(loop_time(workload, workload.loop, ours)))
+        if workload.tuned_loop is not None:
+            cells[-1] += f"; hand-tuned {against(loop_time(workload, workload.tuned_loop, ours))}"
         for label, other in workload.others.items():
             check(label, ours, other(), workload.compared)
             cells[-1] += f"; {label} {against(warm(other))}"

@@ -1,4 +1,4 @@
-"""The benchmark's workloads. Every contender goes from host arrays to estimates, sandwich errors and TIC on the host."""
+"""The workloads. Every contender goes from host arrays to estimates, sandwich errors and TIC on the host."""
 
 import itertools
 from collections.abc import Callable
@@ -25,6 +25,7 @@ class Workload:
     others: dict = field(default_factory=dict)
     compared: slice = field(default_factory=lambda: slice(None))  # the parameters that all report on one scale
     inputs: tuple = ()
+    tuned_loop: Callable | None = None
 
 
 def _answers(fits):
@@ -154,6 +155,7 @@ def groups(members=20_000, rows=64):
         lambda chunk: plain((y,), np.c_[np.log(y.mean(axis=1)), np.zeros(members)], np.ones((members, 2)), chunk),
         (100, 500, 2500) if members <= 50_000 else (50_000, 250_000),
         lambda i: peers.scipy_weibull(y[i]),
+        tuned_loop=lambda i: peers.tuned_weibull(y[i]),
         inputs=(y,),
     )
 

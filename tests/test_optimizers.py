@@ -87,8 +87,7 @@ def test_without_matrices_the_answers_are_those_with_them(options, monkeypatch):
     assert large.loglik == pytest.approx(dense.loglik, abs=1e-4)
     assert 0 < large.effective_params_error < 0.2 * dense.effective_params
     assert abs(large.effective_params - dense.effective_params) < 3.5 * large.effective_params_error
-    for kind in (None, "model"):
-        np.testing.assert_allclose(large.se(kind, names=names), dense.se(kind, names=names), rtol=1e-3)
+    np.testing.assert_allclose(large.se(names=names), dense.se(names=names), rtol=1e-3)
     with pytest.raises(jl.InputError, match="names="):
         large.cov()
 

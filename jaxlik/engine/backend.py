@@ -4,6 +4,7 @@ Passes over the data are always compiled. The small algebra between passes is wr
 it runs in NumPy, which needs no compilation, and on an accelerator it is compiled and its arrays stay there.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlik.engine.linalg import Array
+from jaxlik.engine.threads import CORES
 from jaxlik.errors import InputError
 
 Tree = TypeVar("Tree")
@@ -59,6 +61,22 @@ _device_take = jax.jit(partial(jnp.take, axis=0, mode="clip"))
 @cache
 def _compiled(function: Callable[..., Any], static: int) -> Callable[..., Any]:
     return jax.jit(function, static_argnums=tuple(range(static)))
+
+
+@cache
+def cpu_options(*, is_large: bool) -> dict[str, Any]:
+    """XLA's options for a pass, less those that this version does not know.
+
+    A tile keeps to one core, since `threads` gives each core its own. A small job spends little on optimising.
+    """
+    one_core = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
+    known = one_core | {"xla_cpu_prefer_vector_width": 512}
+    quick = known | {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": min(CORES, 8)}
+    for options in [known] if is_large else [quick | {"xla_cpu_use_fusion_emitters": False}, quick]:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: (), compiler_options=options).lower().compile()
+            return options
+    return {}
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,10 @@ Carry = TypeVar("Carry")
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
-    return jnp if any(isinstance(one, jax.Array) for one in arrays) else np
+    for one in arrays:
+        if type(one) is not np.ndarray and isinstance(one, jax.Array):
+            return jnp
+    return np
 
 
 def loop(unfinished: Callable[[Carry], Array], step: Callable[[Carry], Carry], carry: Carry) -> Carry:
@@ -111,7 +114,9 @@ def solve_lower(lower: Array, vector: Array, *, transposed: bool = False) -> Arr
             return jax.scipy.linalg.solve_triangular(lower, vector[..., None], lower=True, trans=int(transposed))[
                 ..., 0
             ]
-        return np.linalg.solve(_invertible(transpose(lower) if transposed else lower), vector[..., None])[..., 0]
+        # Reversed, a lower triangle is an upper one, on which elimination never pivots.
+        upper, side = (transpose(lower), slice(None)) if transposed else (lower[:, ::-1, ::-1], slice(None, None, -1))
+        return np.linalg.solve(_invertible(upper), vector[:, side, None])[:, side, 0]
     solved = []
     for j in range(lower.shape[1])[:: -1 if transposed else 1]:
         solved.append(vector[:, -1 if transposed else 0] / lower[:, j, j])

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine.descent import Loss, Whole, value_and_gradient

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import Backend, padded, take
+from jaxlik.engine.backend import Backend, cpu_options, padded, take
 from jaxlik.engine.derivatives import Terms, is_forward, local_derivatives, over_axis
 from jaxlik.engine.likelihood import Likelihood, Sums, Tile
 from jaxlik.engine.linalg import Array, namespace
 from jaxlik.engine.program import narrow
 from jaxlik.engine.rows import Rows, gather
 from jaxlik.engine.sums import Order, tile_sums, unpack
-from jaxlik.engine.threads import in_order, one_thread_options
+from jaxlik.engine.threads import in_order
 
 # A function `(terms, *arrays)` that runs under jit. Compiled code is cached on its hash.
 Kernel = Callable[..., Any]
@@ -85,8 +85,9 @@ def _on_tile(kernel: Kernel, likelihood: Likelihood, sharding: Any, members: tup
 
 
 @cache
-def _compiled(is_threaded: bool) -> Callable[..., Any]:
-    return jax.jit(_on_tile, static_argnums=(0, 1, 2), compiler_options=one_thread_options() if is_threaded else None)
+def _compiled(is_resident: bool, is_large: bool) -> Callable[..., Any]:
+    options = None if is_resident else cpu_options(is_large=is_large)
+    return jax.jit(_on_tile, static_argnums=(0, 1, 2), compiler_options=options)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -114,7 +115,9 @@ def _penalise(members: Members, sums: Sums, *terms: Array) -> Sums:
 
 def _finish(likelihood: Likelihood, order: Order, members: Members, packed: Array, rounded: Array | None) -> Sums:
     sums = unpack(likelihood, order, packed)
-    if rounded is not None and sums.gradient is not None:  # a float32 pass saw θ rounded, which matters where standard errors are small
+    if (
+        rounded is not None and sums.gradient is not None
+    ):  # a float32 pass saw θ rounded, which matters where standard errors are small
         sums = sums._replace(gradient=sums.gradient - linalg.apply(sums.information, rounded - narrow(rounded)))
     return members.project(sums)
 
@@ -132,7 +135,7 @@ class Problem:
     members: Members
     backend: Backend
     penalty: Callable[..., Array] | None = None  # of one member's φ and `members.penalty`
-    is_large: bool = False  # whether a second compiled pass costs less than the work that it saves
+    is_large: bool = False  # whether threads, and more compiling, cost less than the work that they save
     on_pass: Callable[[], None] = field(default=lambda: None)
     is_rough: bool = False  # whether passes run in float32
     is_lingering: bool = False  # whether a smaller tile for a few members is worth compiling
@@ -167,7 +170,7 @@ class Problem:
         theta, *rest = arrays
         arguments = [(namespace(theta).take(theta, owner, axis=0), *take(rest, owner)) for _, owner, _ in blocks]
         is_threaded = self.is_large and not backend.is_resident
-        compiled = partial(_compiled(is_threaded), kernel, self.likelihood, sharding)
+        compiled = partial(_compiled(backend.is_resident, self.is_large), kernel, self.likelihood, sharding)
 
         def run(job: tuple[int, int, Tile]) -> tuple[int, int, Tile, Any]:
             number, block, slab = job
@@ -217,7 +220,9 @@ class Problem:
         members = self._resident if backend.is_resident else self.members
         arrays = backend.run(Members.theta, members, phi), members.constants
         packed = self._total(_Pass(order, self.is_rough), arrays, is_resident=backend.is_resident)
-        sums = backend.run(_finish, self.likelihood, order, members, packed, arrays[0] if self.is_rough else None, static=2)
+        sums = backend.run(
+            _finish, self.likelihood, order, members, packed, arrays[0] if self.is_rough else None, static=2
+        )
         if self.penalty is None:
             return sums
         terms = penalty_sums(self.penalty, phi, *members.penalty) if backend.is_resident else self.penalty_at(phi)

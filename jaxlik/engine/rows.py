@@ -36,7 +36,7 @@ def grid_tiling(members: int, rows: int, elements: int, *, is_whole: bool = Fals
         length = rows
     elif members * rows <= elements // 4:
         # Small jobs share a few shapes, since compiling costs far more than padding.
-        length = max(power_of_two(rows), 1024 // power_of_two(members), 16)
+        length = min(max(power_of_two(rows), 1024 // power_of_two(members), 16), 4096)
     else:
         longest = max(elements // power_of_two(members), 2 * math.isqrt(elements))
         length = _size_class(-(-rows // -(-rows // longest)), 8)

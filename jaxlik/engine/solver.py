@@ -75,7 +75,9 @@ def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order, before:
     is_running = np.ones(count, bool)
     position = backend.put(take_rows(np.asfortranarray(start), index))
     sums = problem.resident_sums(position, order)
-    state = backend.run(steps.begin, tier, position, sums, saturates, None if before is None else before[index], static=1)
+    state = backend.run(
+        steps.begin, tier, position, sums, saturates, None if before is None else before[index], static=1
+    )
     for sweep in itertools.count():
         done = np.flatnonzero((np.asarray(state.verdict)[: len(active)] != 0) & is_running)
         if len(done):

@@ -107,7 +107,9 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
     xp, old, new = namespace(sums.value), state.point, _assess(state.trial, sums)
     was_finishing = state.is_newton & (old.decrement < FINISHING)
     is_near = state.is_newton & (old.decrement < NEAR)
-    slack = xp.where(was_finishing, FINISHING, 0.0) + (2e-6 * xp.abs(old.value) * state.is_newton if tier.is_pilot else 0)
+    slack = xp.where(was_finishing, FINISHING, 0.0) + (
+        2e-6 * xp.abs(old.value) * state.is_newton if tier.is_pilot else 0
+    )
     accepted = is_finite(sums) & (new.value > old.value - slack)
     change = new.log_determinant - old.log_determinant
 

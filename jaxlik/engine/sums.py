@@ -1,7 +1,7 @@
 """The pass: one tile's sums of log-densities and derivatives, by matrix products."""
 
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,9 @@ class Order(IntEnum):
 def tile_sums(order: Order, terms: Terms) -> Array:
     """(m, F): all sums side by side. They add across tiles, and `unpack` names them."""
     if order == Order.VALUE:
-        return _row_sum(_weighted(terms.forward[0] if terms.theta.dtype == np.float32 else terms.value(), terms.tile.mass))
+        return _row_sum(
+            _weighted(terms.forward[0] if terms.theta.dtype == np.float32 else terms.value(), terms.tile.mass)
+        )
     parts = _forward_sums(order, terms) if is_forward(terms.likelihood) else _dense_sums(order, terms)
     return jnp.concatenate(parts, axis=1)
 
@@ -79,6 +81,7 @@ def _contract(values: Array, left: Array | None, right: Array | None) -> Array:
     return _contract(values, left[:, first] * right[:, second], None)
 
 
+@cache
 def _triangle(size: int) -> np.ndarray:
     """(size, size): each entry's position in the upper triangle, read by rows."""
     low, high = np.minimum(*np.indices((size, size))), np.maximum(*np.indices((size, size)))

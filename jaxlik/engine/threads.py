@@ -16,11 +16,6 @@ import numpy as np
 Item, Result = TypeVar("Item"), TypeVar("Result")
 
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
-_ONE_THREAD = {
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_cpu_prefer_vector_width": 512,
-}
 _local = threading.local()
 
 
@@ -65,13 +60,3 @@ def _libraries() -> Any:
 def one_blas_thread(is_wanted: bool) -> contextlib.AbstractContextManager:
     """Idle BLAS threads spin for a while, on the cores that the tiles need."""
     return _libraries().limit(limits=1, user_api="blas") if is_wanted else contextlib.nullcontext()
-
-
-@cache
-def one_thread_options() -> dict[str, Any]:
-    """XLA's options for code that keeps to one core, if this version of XLA knows them."""
-    try:
-        jax.jit(lambda: (), compiler_options=_ONE_THREAD).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return _ONE_THREAD

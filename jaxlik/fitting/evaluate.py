@@ -66,7 +66,9 @@ def evaluate(
             extra = [inputs.part.from_dense((one if len(one) == 1 else one[index])[:, :longest]) for one in leading]
             rows = Rows.of(layout.sample(inputs, extra), batch.tiling).placed(batch.backend)
             members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
-            problem = Problem(layout.likelihood, rows, np.arange(len(index)), members, batch.backend)
+            problem = Problem(
+                layout.likelihood, rows, np.arange(len(index)), members, batch.backend, None, batch.is_large
+            )
             arrays = (beta[index],) if covariance is None else (beta[index], covariance[index])
             value, is_counted, *rest = problem.collect(kernel, *arrays)
             for result, found in zip(results, [value, *rest]):

@@ -76,7 +76,10 @@ class Ground:
             arrays = [*sample.columns, *(column for design in sample.designs for column in design)]
             require_memory(8.0 * sum(one.size for one in arrays), "A copy of the data")
             rows = Rows.of(sample, tiling)
-            triangles = [whiten(rows, design, is_masked=batch.keep is not None and len(batch) > 8) for design in range(len(sample.designs))]
+            triangles = [
+                whiten(rows, design, is_masked=batch.keep is not None and len(batch) > 8)
+                for design in range(len(sample.designs))
+            ]
         else:
             rows, triangles = streamed_rows(layout, sample, tiling, batch.backend)
         if batch.penalty is not None:

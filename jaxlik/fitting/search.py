@@ -96,7 +96,9 @@ class Search:
         values = []
         for phi in candidates:
             sums = judge.sums(phi, Order.VALUE if judge.is_rough else order_of(self.batch))
-            values.append(np.where(np.isfinite(sums.value) if judge.is_rough else steps.is_finite(sums), sums.value, -np.inf))
+            values.append(
+                np.where(np.isfinite(sums.value) if judge.is_rough else steps.is_finite(sums), sums.value, -np.inf)
+            )
         return np.array(candidates)[np.argmax(values, axis=0), np.arange(len(self.batch))]
 
     @cached_property

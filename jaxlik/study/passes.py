@@ -46,7 +46,7 @@ class Losses:
             sample = layout.sample(layout.binding.inputs(sources, batch.is_ragged))
             rows = Rows.of(sample, batch.tiling).placed(batch.backend)
             members = Members(np.ones((1, layout.size), bool), layout.constants(batch.constants))
-            self._problem = Problem(layout.likelihood, rows, batch.source, members, batch.backend)
+            self._problem = Problem(layout.likelihood, rows, batch.source, members, batch.backend, is_large=True)
 
     def _means(self, beta: np.ndarray, order: Order, shift: int = 0) -> list[np.ndarray]:
         problem = replace(self._problem, source=(self._problem.source + shift) % self._shape[0])
