@@ -158,14 +158,16 @@ def _stream(source: ParquetSource, names: Sequence[str], variables: Sequence[str
     labels = pc.unique(pa.concat_arrays([x for one in surveys for x in one.labels])) if sampling.cluster else None
     if labels is not None and len(labels) < 2:
         raise InputError("Clustered errors need at least 2 clusters, and all rows are in one.")
-    counts: Any = _Unread.fromkeys(names), rows, np.array([rows]), source.rows
-    roles = {"weights": sample.weights, "frequency": sample.frequency, "cluster": sample.cluster}
+    levels = None if labels is None else Column(np.zeros(0, int), levels=labels.to_numpy(zero_copy_only=False))
     return Stream(
-        *counts,
-        **roles,  # type: ignore[arg-type]
-        cluster_labels=None
-        if labels is None
-        else Column(np.zeros(0, int), levels=labels.to_numpy(zero_copy_only=False)),
+        _Unread(dict.fromkeys(names)),
+        rows,
+        np.array([rows]),
+        source.rows,
+        weights=sample.weights,
+        frequency=sample.frequency,
+        cluster=sample.cluster,
+        cluster_labels=levels,
         source=source,
         sampling=sampling,
         sample=sample,

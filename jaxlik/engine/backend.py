@@ -21,7 +21,7 @@ from jaxlik.engine.threads import CORES
 from jaxlik.errors import InputError
 
 Tree = TypeVar("Tree")
-DeviceChoice = str | jax.Device | Sequence[jax.Device] | None  # type: ignore[valid-type]
+DeviceChoice = Any  # a name such as "gpu:1", one JAX device or several, or None
 _ALIGNMENT = 64
 
 
@@ -69,10 +69,10 @@ def cpu_options(*, is_large: bool) -> dict[str, Any]:
 
     A tile keeps to one core, since `threads` gives each core its own. A small job spends little on optimising.
     """
+    # Not xla_cpu_prefer_vector_width=512: with it, XLA computes arctan wrongly.
     one_core = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-    known = one_core | {"xla_cpu_prefer_vector_width": 512}
-    quick = known | {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": min(CORES, 8)}
-    for options in [known] if is_large else [quick | {"xla_cpu_use_fusion_emitters": False}, quick]:
+    quick = one_core | {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": min(CORES, 8)}
+    for options in [one_core] if is_large else [quick | {"xla_cpu_use_fusion_emitters": False}, quick]:
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             jax.jit(lambda: (), compiler_options=options).lower().compile()
             return options
@@ -88,7 +88,7 @@ class Backend:
     def of(cls, device: DeviceChoice = None) -> "Backend":
         """All of this process's devices of JAX's default kind, or those chosen: "cpu", "gpu", "gpu:1" or objects."""
         if device is None:
-            device = jax.config.jax_default_device or jax.default_backend()
+            device = jax.default_device.value or jax.default_backend()
         if isinstance(device, str):
             platform, _, number = device.lower().partition(":")
             try:

@@ -133,7 +133,7 @@ class _Editor:
             return (jnp.add if name == "mul" else jnp.subtract)(*map(of, inputs)) if is_simple else None
         if not self.is_positive(value):
             return None
-        powers = {"square": 2, "sqrt": 0.5, "integer_pow": self.makers[value].params.get("y")}
+        powers: dict[str, Any] = {"square": 2, "sqrt": 0.5, "integer_pow": self.makers[value].params.get("y")}
         return of(inputs[0]) * (self.values[inputs[1]] if name == "pow" else powers[name])
 
     def log1p(self, value: int) -> Array | None:

@@ -61,7 +61,7 @@ class Sample(NamedTuple):
 
     columns: Sequence[np.ndarray]
     designs: Sequence[Sequence[np.ndarray]]  # each is a list of its columns
-    count: np.ndarray | None
+    count: Any  # (sources or 1, N), or None if every row counts once
     weight: np.ndarray | None
     cluster: np.ndarray | None
     lengths: np.ndarray  # (sources,)

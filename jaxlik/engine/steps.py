@@ -115,7 +115,7 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
 
     if tier.is_pilot:
         # Near a maximum each step squares d, times a factor that the last step shows.
-        is_last = (new.decrement < 1e-6) | ((new.decrement < NEAR) & (new.decrement**3 < _EXACT / 4 * old.decrement**2))
+        is_last = (new.decrement < 1e-6) | ((new.decrement < NEAR) & (new.decrement**3 < _EXACT / 8 * old.decrement**2))
         converged = accepted & state.is_newton & (xp.abs(change) < 0.3) & is_last
     else:
         # A small d alone would accept separation: the curvature has to hold too. Rounding can keep d above 1e-10.

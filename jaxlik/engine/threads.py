@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
 _local = threading.local()
@@ -31,7 +32,7 @@ def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Itera
     if len(head) < 2 or CORES == 1 or getattr(_local, "is_worker", False):
         yield from map(function, chain(head, items))
         return
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.default_device.value
 
     def work(item: Item) -> Result:
         with jax.enable_x64(True), jax.default_device(device), np.errstate(all="ignore"):

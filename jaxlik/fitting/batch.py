@@ -25,7 +25,7 @@ _MOST_FOR_MATRICES = 5000
 class Redrawn(NamedTuple):
     """Changes to the data of m members, as (m, n, ...) arrays over the rows of each member's source."""
 
-    count: np.ndarray | None = None  # type: ignore[assignment]  # multiplies each row's count
+    count: Any = None  # multiplies each row's count
     response: np.ndarray | None = None
 
 

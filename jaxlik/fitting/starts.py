@@ -170,7 +170,7 @@ class Starts:
     def generic(self, init: Mapping[str, Init]) -> Iterator[np.ndarray]:
         """Reals at 0 or the response's median; positives at 1, or at a robust or the plain spread of the response.
 
-        Among a few positives one is often a scale and the rest are shapes, so each is also tried alone at the mean size.
+        If there are only a few positives, one is often a scale, so each is also tried alone at the response's mean.
         """
         layout, sources = self.ground.layout, len(self.ground.sources)
         unset = [name for name in layout.blocks if name not in init or _is_partial(init[name])]
@@ -186,8 +186,8 @@ class Starts:
                 y -= mean[:, None]
                 deviation = np.sqrt(np.einsum("mr,mr->m", y, y) / y.shape[1])
                 spreads += [dict.fromkeys(positives, spread) for spread in ((high - low) / 2, deviation)]
-                alone = deviation if len(centres) > 1 else np.abs(mean)
-                spreads += [spreads[0] | {name: alone} for name in positives if 2 <= len(positives) <= 3]
+                if len(centres) == 1 and 2 <= len(positives) <= 3:
+                    spreads += [spreads[0] | {name: np.abs(mean)} for name in positives]
         for centre in centres:
             for spread in spreads:
                 theta = np.zeros((sources, layout.size))

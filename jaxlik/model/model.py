@@ -106,6 +106,4 @@ def _changed(name: str, old: Argument, change: Any) -> Argument:
         if declared.link_scale and change.link != declared.link:
             raise InputError(f"This density works on the link scale of {name}, so its domain and link cannot change.")
         return replace(change, link_scale=declared.link_scale or change.link_scale)
-    raise InputError(
-        f"{name}={change!r} is not a formula. To hold it at that value, write {name}=jl.fixed({change!r})."
-    )
+    raise InputError(f"{name}={change!r} is not a formula. To hold it there, write {name}=jl.fixed({change!r}).")

@@ -1,0 +1,66 @@
+"""The compiled passes and the small linear algebra, against NumPy, and large batches against single fits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from jax.scipy import special, stats
+
+import jaxlik as jl
+from jaxlik.engine import linalg
+from jaxlik.engine.backend import cpu_options
+from jaxlik.fitting import batch
+
+ELEMENTARY = "arctan arcsin arccos arctanh arcsinh exp expm1 log log1p sin cos tan sinh cosh tanh sqrt cbrt"
+SPECIAL = "erf erfc erfinv gammaln digamma ndtr ndtri expit i0e"
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_compiler_options_leave_every_function_right(is_large):
+    x = np.random.default_rng(0).uniform(0.01, 0.99, 1024)
+    pairs = {name: (getattr(jnp, name), getattr(np, name)) for name in ELEMENTARY.split()}
+    pairs |= {name: (getattr(special, name), getattr(scipy.special, name)) for name in SPECIAL.split()}
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        every = lambda x: {name: function(x) for name, (function, _) in pairs.items()}
+        found = jax.jit(every, compiler_options=cpu_options(is_large=is_large))(x)
+    for name, (_, truth) in pairs.items():
+        np.testing.assert_allclose(found[name], truth(x), rtol=1e-11, atol=1e-13, err_msg=name)
+
+
+@pytest.mark.parametrize(("members", "size"), [(1, 7), (40, 3), (40, 9), (600, 12), (40, 30)])
+def test_a_matrix_that_is_not_definite_leaves_the_others_alone(members, size):
+    roots = np.random.default_rng(1).normal(size=(members + 1, size, 2 * size))
+    matrices, vectors = roots @ linalg.transpose(roots), roots[:, :, 0]
+    matrices[0, -1, -1] *= -1
+    with np.errstate(all="ignore"):
+        lower, root = linalg.cholesky(matrices), linalg.inverse_root(matrices)
+        solved = linalg.solve_lower(lower, linalg.solve_lower(lower, vectors), transposed=True)
+    np.testing.assert_allclose(solved[1:], np.linalg.solve(matrices, vectors[..., None])[1:, :, 0], atol=1e-10)
+    np.testing.assert_allclose((root @ linalg.transpose(root))[1:], np.linalg.inv(matrices)[1:], atol=1e-10)
+    assert np.isnan(solved[0]).any()
+
+
+def student(y, loc, scale, df):
+    return stats.t.logpdf(y, df, loc, scale)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [jl.families.student_t("y ~ x"), jl.Model(student, loc=jl.real("x"), scale=jl.positive(), df=jl.fixed(4.0))],
+)
+def test_the_float32_pilot_changes_no_answer_or_status(model, monkeypatch):
+    rng = np.random.default_rng(2)
+    x, y = rng.normal(size=100), rng.standard_t(4, (24, 100))
+    y[0] += 1e9
+    y[1] *= 1e-9
+    y[2], y[3], y[4] = rng.uniform(size=100), 2.0, np.inf
+    results = []
+    for threshold in (2**60, 1):
+        monkeypatch.setattr(batch, "_LARGE", threshold)
+        with pytest.warns(jl.FitWarning):
+            results.append(jl.fit_many(model, {"x": x}, over={"y": y}))
+    plain, piloted = results
+    assert plain.status.tolist() == piloted.status.tolist() and plain.ok[:2].all()
+    np.testing.assert_array_less((np.abs(plain.estimate - piloted.estimate) / plain.se())[plain.ok], 1e-4)
+    np.testing.assert_allclose(piloted.tic, plain.tic, atol=1e-3)
