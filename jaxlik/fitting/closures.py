@@ -95,7 +95,7 @@ class _Same:
 def fingerprint(value: Any) -> Hashable:
     """Equal for two values only if tracing cannot tell them apart."""
     if isinstance(value, _PLAIN):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     if isinstance(value, np.ndarray) and value.dtype != object:
         return value.dtype, value.shape, hashlib.sha1(value.tobytes(), usedforsecurity=False).digest()
     return tuple(map(fingerprint, value)) if isinstance(value, list | tuple) else _Same(value)
