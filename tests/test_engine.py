@@ -11,6 +11,7 @@ import jaxlik as jl
 from jaxlik.engine import linalg
 from jaxlik.engine.backend import cpu_options
 from jaxlik.fitting import batch
+from jaxlik.inference.leverage import leverage_and_charge
 
 ELEMENTARY = "arctan arcsin arccos arctanh arcsinh exp expm1 log log1p sin cos tan sinh cosh tanh sqrt cbrt"
 SPECIAL = "erf erfc erfinv gammaln digamma ndtr ndtri expit i0e"
@@ -64,3 +65,15 @@ def test_the_float32_pilot_changes_no_answer_or_status(model, monkeypatch):
     assert plain.status.tolist() == piloted.status.tolist() and plain.ok[:2].all()
     np.testing.assert_array_less((np.abs(plain.estimate - piloted.estimate) / plain.se())[plain.ok], 1e-4)
     np.testing.assert_allclose(piloted.tic, plain.tic, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_leverage_and_its_charge_follow_from_the_eigenvalues(size):
+    rng = np.random.default_rng(3)
+    roots, scores = rng.normal(0, 0.2, (2000, size, size)), rng.normal(size=(2000, size))
+    information = (roots + linalg.transpose(roots)) * (rng.random((2000, 1, 1)) < 0.9)
+    shares, axes = np.linalg.eigh(information)
+    rest = np.maximum(1 - shares, 0.05)
+    charges = np.einsum("mij,mi->mj", axes, scores) ** 2 * (2 / rest + shares / rest**2) + 2 * (shares > 0.95)
+    found = leverage_and_charge(information, scores)
+    np.testing.assert_allclose(found, [shares.max(axis=1), charges.sum(axis=1)], rtol=1e-9, atol=1e-12)

@@ -5,6 +5,7 @@ Its leverage is the largest λ. With c = vᵀu and d = max(1 − λ, 0.05), leav
 for each λ above 0.95, which is a parameter that rests on it alone.
 """
 
+from itertools import combinations
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxlik.engine.linalg import Array, namespace
 
 HIGH_LEVERAGE = 0.2  # above this, TIC charges too little
 SOLE_SUPPORT = 0.95
+_SWEEPS = 4  # the error is squared, or better, by each
 _LOST = 1e-4  # a leverage this close to 1 is 1, to within the accuracy of the maximum
 
 
@@ -31,17 +33,35 @@ def leverage_and_charge(information: Array, scores: Array) -> tuple[Array, Array
 
 
 def _eigen(matrix: Array) -> tuple[Array, Array]:
-    """The eigenvalues, and the eigenvectors as columns."""
-    xp = namespace(matrix)
-    if matrix.shape[1] == 1:
-        return matrix[:, 0], xp.ones_like(matrix)
-    if matrix.shape[1] > 2:
+    """The eigenvalues, and the eigenvectors as columns. For tiny matrices, Jacobi's rotations act on all at once."""
+    xp, order = namespace(matrix), range(matrix.shape[1])
+    if len(order) > 3:
         return xp.linalg.eigh(xp.nan_to_num(matrix))
-    mean, gap, cross = (matrix[:, 0, 0] + matrix[:, 1, 1]) / 2, (matrix[:, 0, 0] - matrix[:, 1, 1]) / 2, matrix[:, 0, 1]
-    radius, angle = xp.hypot(gap, cross), xp.arctan2(cross, gap) / 2
-    cosine, sine = xp.cos(angle), xp.sin(angle)
-    axes = xp.stack([xp.stack([cosine, -sine], axis=1), xp.stack([sine, cosine], axis=1)], axis=1)
-    return xp.stack([mean + radius, mean - radius], axis=1), axes
+    entries = {(i, j): matrix[:, i, j] for i in order for j in order if i <= j}
+    axes = {(i, j): xp.full(len(matrix), float(i == j)) for i in order for j in order}
+    if len(order) == 3:
+        sweep = lambda state: (state[0] + 1, *_sweep(*state[1:], 3))
+        _, entries, axes = linalg.loop(lambda state: state[0] < _SWEEPS, sweep, (0, entries, axes))
+    else:
+        entries, axes = _sweep(entries, axes, len(order))
+    vectors = xp.stack([xp.stack([axes[i, j] for j in order], axis=1) for i in order], axis=1)
+    return xp.stack([entries[i, i] for i in order], axis=1), vectors
+
+
+def _sweep(entries: dict, axes: dict, size: int) -> tuple[dict, dict]:
+    """Rotate each entry above the diagonal to 0, in turn."""
+    entries, axes, xp = dict(entries), dict(axes), namespace(entries[0, 0])
+    for p, q in combinations(range(size), 2):
+        gap, cross = (entries[q, q] - entries[p, p]) / 2, entries[p, q]
+        tangent = cross / (gap + xp.where(gap < 0, -1.0, 1.0) * (xp.sqrt(gap * gap + cross * cross) + 1e-150))
+        cosine = 1 / xp.sqrt(1 + tangent * tangent)
+        entries[p, p], entries[q, q] = entries[p, p] - tangent * cross, entries[q, q] + tangent * cross
+        entries[p, q] = xp.zeros_like(cross)
+        turned = [(axes, (i, p), (i, q)) for i in range(size)]
+        turned += [(entries, (min(i, p), max(i, p)), (min(i, q), max(i, q))) for i in range(size) if i not in (p, q)]
+        for table, a, b in turned:
+            table[a], table[b] = cosine * (table[a] - tangent * table[b]), cosine * (table[b] + tangent * table[a])
+    return entries, axes
 
 
 def _times(matrix: Array, vector: Array) -> Array:
