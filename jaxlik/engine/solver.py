@@ -145,9 +145,9 @@ def maximise(
         status[at_edge.any(axis=1)] = Status.BOUNDARY
         ascent.value[troubled[~has_supremum]] = np.nan
         ascent.meat[status > Status.BOUNDARY] = np.nan
-    return Maximum(
-        ascent.position, status, ascent.value, ascent.information, ascent.meat, ascent.peak, at_edge, direction
-    )
+    # The last Newton step is free, and removes most of what the path to the maximum left behind.
+    position = ascent.position + np.where((status <= Status.BOUNDARY)[:, None], ascent.newton, 0.0)
+    return Maximum(position, status, ascent.value, ascent.information, ascent.meat, ascent.peak, at_edge, direction)
 
 
 def running_off(point: Any, is_whole: Any) -> Any:
