@@ -63,6 +63,23 @@ def test_a_distribution_function_gives_quantiles_means_draws_and_residuals():
     assert stats.kstest(fitted.cdf(fit.simulate(replicates=20)).ravel(), "uniform").pvalue > 0.01
 
 
+@pytest.mark.parametrize(
+    ("name", "law"),
+    [
+        ("negative_binomial", lambda mean, size: stats.nbinom(size, size / (size + mean))),
+        ("gamma", lambda mean, shape: stats.gamma(shape, scale=mean / shape)),
+        ("student_t", lambda loc, scale, df: stats.t(df, loc, scale)),
+    ],
+)
+def test_numerical_quantiles_are_exact_near_and_far_from_the_mean(name, law):
+    draw = np.random.default_rng(1)
+    data = DATA.assign(y=1 + draw.poisson(np.exp(2 + DATA.x) * draw.gamma(2, 0.5, 400)))
+    fit, new = jl.fit(getattr(jl.families, name)("y ~ x"), data), pd.DataFrame({"x": np.linspace(-12, 12, 25)})
+    p, fitted = np.array([1e-12, 0.01, 0.5, 0.9, 1 - 2.0**-30]), law(**fit.predict(new, "parameters"))
+    expected = np.column_stack([fitted.ppf(one) if one <= 0.5 else fitted.isf(1 - one) for one in p])
+    np.testing.assert_allclose(fit.predict(new, p=p), expected, rtol=1e-8 if name == "student_t" else 1e-11)
+
+
 def test_residuals_of_counts_lie_within_their_atoms():
     fit = jl.fit(POISSON, DATA)
     fitted = stats.poisson(fit.predict())

@@ -56,6 +56,7 @@ def _inverting(density: Density, name: str, body: Callable[..., Array], first: s
             lambda x, values: _tail(density, x, values, is_upper=False),
             lambda x, values: _tail(density, x, values, is_upper=True),
             arguments[-1],
+            jnp.nan if density.mean is None else call(density.mean, arguments[-1]),
         )
         return body(distribution, *arguments[:-1])
 
