@@ -13,7 +13,7 @@ from scipy import special, stats
 import jaxlik as jl
 from jaxlik.model import families
 from jaxlik.model.density import call
-from jaxlik.model.families.draws import poisson_count
+from jaxlik.model.families.draws import log_gamma_ratio, poisson_count
 
 # Compiling is most of these tests' time. The older code generator is twice as quick where it still exists.
 QUICK = {"xla_backend_optimization_level": 0}
@@ -189,7 +189,7 @@ def test_support_that_depends_on_the_shape_ends(name, outside):
 
 
 def test_poisson_draws_are_right_at_every_size():
-    means = np.array([0.0, 0.02, 9.9, 10.0, 1e3, 1e9, 1e14])
+    means = np.array([0.0, 0.02, 9.9, 10.0, 39.9, 40.0, 1e3, 1e9, 1e14])
     with jax.enable_x64(True):
         draw = jax.vmap(jax.vmap(poisson_count, (0, None)), (None, 0))
         draws = np.asarray(jax.jit(draw, compiler_options=QUICK)(keys(4000), means))
@@ -197,6 +197,17 @@ def test_poisson_draws_are_right_at_every_size():
     for mean, row in zip(means[1:], draws[1:]):
         grid = np.floor(mean + np.sqrt(mean) * np.linspace(-2, 2, 17))
         np.testing.assert_allclose((row[:, None] <= grid).mean(axis=0), stats.poisson.cdf(grid, mean), atol=0.032)
+
+
+def test_gamma_draws_are_right_at_every_shape_and_independent_across_labels():
+    shapes = np.array([0.03, 0.99, 1.0, 7.0, 1e12])
+    with jax.enable_x64(True):
+        both = lambda key, log_shape: [log_gamma_ratio(key, log_shape, label) for label in (0, 1)]
+        draw = jax.jit(jax.vmap(jax.vmap(both, (0, None)), (None, 0)), compiler_options=QUICK)
+        draws = np.asarray(draw(jax.vmap(jax.random.key)(np.arange(50_000)), np.log(shapes)))
+    for shape, first, second in zip(shapes, *special.gammainc(shapes[:, None], np.exp(draws) * shapes[:, None])):
+        assert stats.kstest(first, "uniform").pvalue > 1e-3, shape
+        assert abs(np.corrcoef(first, second)[0, 1]) < 0.02
 
 
 @pytest.mark.parametrize(

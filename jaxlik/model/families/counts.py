@@ -1,6 +1,5 @@
 """Families for counts with no upper limit. Inside the functions, `mean` and `size` hold logarithms."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -77,8 +76,7 @@ def _negative_binomial_tails(y: Array, mean: Array, size: Array) -> Tails:
 
 
 def _negative_binomial_sample(key: Array, mean: Array, size: Array) -> Array:
-    first, second = jax.random.split(key)
-    return poisson_count(first, jnp.exp(mean + log_gamma_ratio(second, size)))
+    return poisson_count(key, jnp.exp(mean + log_gamma_ratio(key, size)))
 
 
 def _negative_binomial_start(y: np.ndarray, regress: Regress) -> Start:

@@ -12,7 +12,7 @@ from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, as_float, forward_jet, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.binary import TRIALS_RULES, binomial_start, log_chances, log_choose, trials_argument
-from jaxlik.model.families.draws import binomial_count
+from jaxlik.model.families.draws import binomial_count, log_gamma_ratio
 from jaxlik.model.families.starts import Regress, Start, average, average_product
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed, unit
@@ -24,8 +24,8 @@ def _log_shapes(logit: Array, log_precision: Array) -> tuple[Array, Array]:
 
 
 def _logit_draw(key: Array, logit: Array, log_precision: Array) -> Array:
-    first, second = jax.random.loggamma(key, jnp.exp(jnp.stack(_log_shapes(logit, log_precision))))
-    return first - second
+    log_a, log_b = _log_shapes(logit, log_precision)
+    return log_a - log_b + log_gamma_ratio(key, log_a) - log_gamma_ratio(key, log_b, 1)
 
 
 def beta(formula: str, **options: Option) -> Model:
