@@ -62,16 +62,20 @@ def log_integral_jet(jet: Callable[..., Jet], arguments: tuple[Array, ...], gues
     size = len(jax.eval_shape(jet, end, *arguments)[1])
     order, pairs = range(size), list(combinations_with_replacement(range(size), 2))
 
-    def terms(node: Array) -> list[Array]:
-        s, weight = _rule(end, grain, node[0], node[1])
-        value, first, second = jet(s, *arguments)
-        height = weight * jnp.exp(value)
-        factors = [1.0, *first, *(second[i][j] + first[i] * first[j] for i, j in pairs)]
-        return [height * one for one in factors]
+    def step(state: tuple[list[Array], ...], node: Array) -> tuple[tuple[list[Array], ...], None]:
+        # Each stage works on what the last step left. Within one step, XLA would redo the exps and logs for every sum.
+        (s, weight), (height, *entries), sums = state
+        first, second = entries[:size], dict(zip(pairs, entries[size:]))
+        factors = [1.0, *first, *(second[i, j] + first[i] * first[j] for i, j in pairs)]
+        sums = [one + height * factor for one, factor in zip(sums, factors)]
+        value, slopes, bends = jet(s, *arguments)
+        entries = [weight * jnp.exp(value), *slopes, *(bends[i][j] for i, j in pairs)]
+        return (list(_rule(end, grain, *node)), [jnp.full_like(end, one) for one in entries], sums), None
 
-    add = lambda sums, node: ([one + term for one, term in zip(sums, terms(node))], None)
+    nodes = jnp.asarray((_NODES + _NODES[:2], _WEIGHTS + _WEIGHTS[:2]), end.dtype).T  # two more empty the stages
     zeros = [jnp.zeros_like(end)] * (1 + size + len(pairs))
-    total, *sums = lax.scan(add, zeros, jnp.asarray((_NODES, _WEIGHTS), end.dtype).T)[0]
+    start: tuple[list[Array], ...] = list(_rule(end, grain, *nodes[0])), zeros, zeros
+    total, *sums = lax.scan(step, start, nodes[1:])[0][2]
     gradient = tuple(one / total for one in sums[:size])
     upper = {(i, j): one / total - gradient[i] * gradient[j] for (i, j), one in zip(pairs, sums[size:])}
     return jnp.log(total), gradient, tuple(tuple(upper[min(i, j), max(i, j)] for j in order) for i in order)
