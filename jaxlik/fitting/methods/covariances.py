@@ -1,12 +1,14 @@
 """Each kind of covariance as a meat in standard coordinates, and the fits to which it applies."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from jaxlik.data.binding import Binding
 from jaxlik.data.tables import as_factor
 from jaxlik.engine import linalg
+from jaxlik.engine.backend import power_of_two
 from jaxlik.engine.memory import require_memory
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Batch
@@ -152,6 +154,14 @@ def dense_rows(batch: Batch) -> np.ndarray:
     return dataset.starts[batch.source, None] + np.minimum(np.arange(longest), batch.lengths[:, None] - 1)
 
 
+def _with_own_tile(piece: Summit) -> Summit:
+    """A few members of a large batch would otherwise be padded to its whole tile."""
+    rows = piece.problem.rows
+    members = min(rows.tiling.members, power_of_two(len(rows.entries(piece.problem.source)[0])))
+    rows = replace(rows, tiling=rows.tiling._replace(members=members))
+    return replace(piece, problem=replace(piece.problem, rows=rows))
+
+
 class Conditional:
     """The meat with the regressors held fixed. Members that share their regressors share one matching."""
 
@@ -165,7 +175,7 @@ class Conditional:
             return summit.row_meat
         result = np.empty((len(summit), size, size))
         for index, piece in summit.pieces(4 * summit.longest * (size + len(self._regressors) + 2)):
-            scores, count = piece.scores()
+            scores, count = (piece if piece is summit else _with_own_tile(piece)).scores()
             result[index] = self._matching(self._values(piece.batch), count).meat(scores)
         return np.where(summit.sizes[:, None, None] > 1, result, np.nan)
 
