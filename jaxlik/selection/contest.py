@@ -10,7 +10,7 @@ from jaxlik.data.binding import prepare
 from jaxlik.data.dataset import Dataset
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
-from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.batch import Batch, Init
 from jaxlik.fitting.progress import Progress
 from jaxlik.fitting.solve import solve
 from jaxlik.model.model import Model
@@ -50,7 +50,7 @@ class Contest:
         plans = []
         for (name, one), model in zip(sets.items(), models):
             own = replace(options, init={key: x for key, x in (options.init or {}).items() if _has(model, key)})
-            plans += [Plan(name, *found, one.search) for found in _spelt_out(model, one.axes, dataset, own)]
+            plans += [Plan(name, *found, one.search) for found in _spelt_out(own.batch(model, dataset), one.axes, own)]
         check_comparable({plan.name: plan.base.layout.binding for plan in plans})
         return cls(plans, options.seed)
 
@@ -83,9 +83,8 @@ class Contest:
         return Field([one if isinstance(one, Lineup) else one.run(criterion) for one in steps])
 
 
-def _spelt_out(model: Model, axes: Sequence[Any], dataset: Dataset, options: Options) -> Iterator[tuple[Batch, list]]:
+def _spelt_out(base: Batch, axes: Sequence[Any], options: Options) -> Iterator[tuple[Batch, list]]:
     """One batch and its choices, or several where an axis changes the likelihood itself."""
-    base = options.batch(model, dataset)
     choices = [one if isinstance(one, Choices) else one.choices(base) for one in axes]
     position = next((i for i, one in enumerate(choices) if not one.is_batched), None)
     if position is None:
@@ -95,7 +94,22 @@ def _spelt_out(model: Model, axes: Sequence[Any], dataset: Dataset, options: Opt
     assert edit is not None
     for choice in range(len(labels)):
         settled = [*axes[:position], Choices(labels[choice : choice + 1]), *axes[position + 1 :]]
-        yield from _spelt_out(edit(model, choice), settled, dataset, options)
+        yield from _spelt_out(_changed(base, edit(base.layout.model, choice), options), settled, options)
+
+
+def _changed(base: Batch, model: Model, options: Options) -> Batch:
+    """The batch of a model that is edited from `base`'s. It has the same starts, for the coordinates that it shares."""
+    unstarted = {name: replace(one, init=None) for name, one in model.parameters.items() if one.init is not None}
+    batch = replace(options, init=None).batch(Model(model.density, **model.declared | unstarted), base.dataset)
+    init = {}
+    for name in base.init.keys() & model.parameters.keys():
+        level, coordinates = base.init[name]
+        if coordinates is not None:
+            old = {label: j for j, label in enumerate(base.layout.names[base.layout.slices[name]])}
+            padded = np.pad(coordinates, [(0, 0), (0, 1)], constant_values=np.nan)
+            coordinates = padded[:, [old.get(label, -1) for label in batch.layout.names[batch.layout.slices[name]]]]
+        init[name] = Init(level, coordinates)
+    return replace(batch, init=init)
 
 
 def _has(model: Model, name: str) -> bool:
