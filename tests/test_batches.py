@@ -90,3 +90,34 @@ def test_each_member_can_have_its_own_start():
 def test_many_starts_find_the_higher_maximum_and_count_both():
     fit = jl.fit(jl.Model(hills, place=jl.real(init=-0.8)), {"y": np.ones(5)}, starts=40)
     assert fit.estimate[0] > 0 and fit.maxima == 2 and "2 distinct maxima" in fit.message
+
+
+def test_a_missing_first_member_does_not_hide_a_transform_that_mixes_members():
+    over = {"x": np.stack([np.full(900, np.nan), TABLE.x, TABLE.x + 3])}
+    with pytest.raises(jl.InputError, match="row by row"):
+        jl.fit_many(jl.families.poisson("y ~ I(x - x.mean())"), TABLE, over=over)
+
+
+def test_a_lag_cannot_run_from_one_group_into_the_next():
+    with pytest.raises(jl.InputError, match="other groups"):
+        jl.fit_many(jl.families.poisson("y ~ np.roll(x, 1)"), TABLE, by="g")
+
+
+def test_a_missing_row_may_hold_anything_in_other_columns():
+    model, is_gone = jl.families.poisson("y ~ np.log(w) + offset(np.log(w))"), TABLE.firm == 0
+    table = TABLE.assign(y=TABLE.y.mask(is_gone), w=TABLE.w.mask(is_gone, 0))
+    alone = jl.fit(model, table[~is_gone])
+    for names in (["y"], ["y", "w"]):
+        assert_member(jl.fit_many(model, table, over={name: [table[name]] for name in names}), 0, alone)
+
+
+def test_sum_contrasts_drop_a_level_that_a_group_lacks():
+    model, table = jl.families.poisson("y ~ C(f, contr.sum)"), TABLE[(TABLE.g != 3) | (TABLE.f != "u")]
+    assert_member(jl.fit_many(model, table, by="g"), 1, jl.fit(model, table[table.g == 3]))
+
+
+def test_a_later_edit_of_a_small_matrix_does_not_reach_the_fits():
+    matrix = np.array([[1.0, 2, 3], [2, 4, 6]])
+    fits = jl.fit_many(jl.families.poisson("y"), {}, over={"y": matrix})
+    matrix[:] = 0
+    np.testing.assert_allclose(fits.logpdf().sum(axis=1), fits.loglik)

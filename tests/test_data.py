@@ -116,3 +116,36 @@ def test_wrong_input_is_named(formula, changes, options, words):
 def test_a_design_past_the_limit_is_refused_before_it_is_built():
     with pytest.raises(jl.InputError, match="limit"):
         fit("y ~ C(row)", {"y": np.zeros(10**6), "row": np.arange(10**6) // 2})
+
+
+@pytest.mark.parametrize("term", ["I(t - t.min())", "I(t / t.max())", "I(tiny - tiny.mean())", "I(x > np.median(x))"])
+def test_a_transform_that_reads_other_rows_is_found_in_any_order_and_units(term):
+    table = TABLE.assign(t=np.arange(1960, 2020), tiny=TABLE.x * 1e-9)
+    with pytest.raises(jl.InputError, match="other rows"):
+        fit(f"y ~ {term}", table).predict(table[5:9])
+
+
+@pytest.mark.parametrize("term", ["poly(x, 3)", "bs(x, df=5)", "cr(x, df=3)", "scale(x):f", "C(x > 0)"])
+def test_a_transform_that_remembers_serves_new_data(term):
+    found = fit(f"y ~ 0 + {term}")
+    np.testing.assert_allclose(found.predict(TABLE[:3]), found.predict()[:3])
+
+
+def test_a_categorical_of_small_integers_is_widened():
+    table = TABLE.assign(c=pd.Categorical(TABLE["count"].astype("int8") * 15))
+    expected = fit("y ~ offset(count * count * 225)").estimate
+    np.testing.assert_allclose(fit("y ~ offset(c * c)", table).estimate, expected)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "words"),
+    [([[1, 2], [1]], "differ in length"), (pd.DataFrame({"id": ["a", "b"], "t": [1, 2]}), "only numbers")],
+)
+def test_a_wrong_matrix_is_named(matrix, words):
+    with pytest.raises(jl.InputError, match=words):
+        jl.fit_many(jl.families.poisson("y"), {}, over={"y": matrix})
+
+
+def test_a_constant_offset_is_named():
+    with pytest.raises(jl.InputError, match="reads no column"):
+        fit("y ~ x + offset(np.log(2))")

@@ -1,5 +1,6 @@
 """One fit against closed forms and statsmodels, and the invariances that any fit must have."""
 
+import collections
 import pickle
 
 import jax.numpy as jnp
@@ -158,8 +159,51 @@ def test_a_fit_survives_pickling_and_later_edits_of_its_data():
 
 
 def test_large_data_that_changed_after_the_fit_are_noticed():
-    y = np.random.default_rng(5).normal(size=(2, 300))
+    y = np.random.default_rng(5).normal(size=(2, 140_000))
     fits = jl.fit_many(NORMAL, {}, over={"y": y})
     y[1, 7] += 1
     with pytest.raises(jl.InputError, match="changed"):
         fits[1].cov()
+
+
+def test_a_changed_value_is_seen_wherever_the_density_keeps_it():
+    class Base:
+        shift = 0.0
+
+        @property
+        def total(self):
+            return self.shift + self.other() + recent[-1] + max(seen) + boxed[0] + density.shift
+
+        @staticmethod
+        def other():
+            return held[0]
+
+    def density(y, loc):
+        return -0.5 * (y - loc - settings.total) ** 2
+
+    settings, density.shift = type("Settings", (Base,), {})(), 0.0
+    recent, seen, boxed, held = collections.deque([0.0]), {0.0}, np.array([0.0], object), [0.0]
+    model, data = jl.Model(density, loc=jl.real()), {"y": np.array([-1.0, 1.0])}
+    first = jl.fit(model, data)
+    changes = [(setattr, Base, "shift"), (setattr, density, "shift"), (recent.append,), (seen.add,), (boxed.fill,)]
+    for count, (change, *arguments) in enumerate([*changes, (held.insert, 0)], 1):
+        change(*arguments, 1.0)
+        assert jl.fit(model, data).estimate[0] == pytest.approx(-count)
+    with pytest.raises(jl.InputError, match="changed since the fit"):
+        first.logpdf(data)
+
+
+def test_a_fixed_small_integer_does_not_overflow():
+    model = jl.Model(lambda y, loc, c: -((y - loc - c * c) ** 2), loc=jl.real(), c=jl.fixed(np.int8(100)))
+    assert jl.fit(model, {"y": np.array([-1.0, 1.0])}).estimate[0] == pytest.approx(-1e4)
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda m, g: m[g], lambda m, g: m[g[None]][0], lambda m, g: jnp.append(m, 0)[g + 1] + m[0]]
+)
+def test_an_index_out_of_range_is_refused_and_not_clamped(pick):
+    model = jl.Model(lambda y, g, means: -((y - pick(means, g)) ** 2), means=jl.real(shape=(3,)))
+    found = jl.fit(model, {"y": np.arange(12.0), "g": np.arange(12) % 3})
+    for use in (found.logpdf, lambda data: jl.fit(model, data)):
+        with pytest.raises(jl.InputError, match=r"'g' is an index .* out of range in 3 rows"):
+            use({"y": np.arange(12.0), "g": np.arange(12) % 4})

@@ -344,3 +344,17 @@ def test_a_recursive_likelihood_is_ranked_but_never_resampled():
 def test_wrong_input_is_named(attempt, words):
     with pytest.raises(jl.InputError, match=words):
         attempt()
+
+
+def test_starts_reach_subsets_that_need_their_own_designs():
+    table = sample().assign(f=np.arange(120) % 5 > 1)
+    candidates = jl.subsets(jl.families.normal("y ~ 0 + C(f) + C(g) + a"))
+    expected = jl.select(candidates, table).table
+    for init in ({"loc.a": 1.0}, {"loc": np.zeros(8), "scale": 2.0}):
+        np.testing.assert_allclose(jl.select(candidates, table, init=init).table.tic, expected.tic)
+
+
+def test_dates_in_nanoseconds_are_keys():
+    days = np.array(["2020-01-01", "2020-01-02"] * 60, "datetime64[ns]")
+    found = jl.select([MODEL], sample(), by=days)
+    assert [found.best[key].n for key in found.winners.index] == [60, 60]

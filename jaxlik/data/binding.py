@@ -1,6 +1,7 @@
 """A model's columns and designs, evaluated and checked on a data set."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -48,6 +49,9 @@ def variables_of(model: Model, names: Collection[str]) -> list[str]:
     for parameter in model.parameters.values():
         if parameter.formula is not None:
             formula = formulas.parse(parameter.formula)
+            for text in formula.offsets:
+                if not re.search("[`'\"]", text) and not formulas.expression_variables(text, names, ()):
+                    raise InputError(f"offset{text} reads no column. For a constant offset, make a column of it.")
             texts += formula.offsets
             found += formulas.term_variables(formula, names)
     return list(dict.fromkeys([*(x for text in texts for x in Expression.of(text, names).variables), *found]))
@@ -116,7 +120,7 @@ class Binding:
         def learnt(encoder: Any, encoded: Encoded) -> Any:
             if not _reads_over(dataset, encoder.variables):
                 shared[encoder] = encoded
-            elif not encoder.is_rowwise or (isinstance(encoder, Design) and _has_state_of_over(encoder, dataset)):
+            elif (isinstance(encoder, Design) and _has_state_of_over(encoder, dataset)) or _mixes(encoder, dataset):
                 raise InputError(f"In {encoder.text!r}, a column in over must be transformed row by row.")
             return encoder
 
@@ -188,8 +192,14 @@ class Binding:
             encoded, shaped = self.encoded(encoder), lambda array: array[part.rows][None]
         return Encoded(list(map(shaped, encoded.arrays)), {name: shaped(x) for name, x in encoded.codes.items()})
 
-    def inputs(self, sources: np.ndarray, is_ragged: bool, finite: Collection[str] = ()) -> Inputs:
-        """Evaluate and check some sources. The arguments named in `finite` serve as designs."""
+    def inputs(
+        self,
+        sources: np.ndarray,
+        is_ragged: bool,
+        finite: Collection[str] = (),
+        ranges: Mapping[str, tuple[int, int]] | None = None,
+    ) -> Inputs:
+        """Evaluate and check some sources. Arguments in `finite` serve as designs, and in `ranges` as indices."""
         part = self.dataset.part(sources, is_ragged)
         columns = {name: self._typed(name, self._evaluate(x, part).arrays[0]) for name, x in self.columns.items()}
         offsets = {name: self._evaluate(one, part).arrays[0].astype(float) for name, one in self.offsets.items()}
@@ -197,13 +207,16 @@ class Binding:
         checks = _Checks(self.dataset, part)
         for name, values in columns.items():
             if name == self.model.response or name in finite or not self.columns[name].is_name:
-                checks.finite(self.columns[name], self.columns[name].text, values)
+                columns[name] = checks.finite(self.columns[name], self.columns[name].text, values)
         for name, values in offsets.items():
-            checks.finite(self.offsets[name], f"offset{self.offsets[name].text}", values)
+            offsets[name] = checks.finite(self.offsets[name], f"offset{self.offsets[name].text}", values)
         for design, encoded in designs.items():
-            for label, values in zip(design.names, encoded.arrays):
-                checks.finite(design, label, values)
+            encoded.arrays[:] = [checks.finite(design, *one) for one in zip(design.names, encoded.arrays)]
         self._check_support(checks, columns)
+        for name, (low, high) in (ranges or {}).items():
+            one, values = self.columns[name], columns[name]
+            complaint = f"{one.text!r} is an index that can reach {high} at most, but is out of range"
+            checks.add([one], complaint, (values <= low - 1) | (values >= high + 1), values)
         if not self.dataset.is_block:
             checks.sizes()
         present = {
@@ -244,6 +257,25 @@ def _has_state_of_over(design: Design, dataset: Dataset) -> bool:
     """Whether the design learnt levels or a transform's state from a column that differs by member."""
     texts = [text for text in [*design.levels, *_learnt_transforms(design)] if text not in dataset.columns]
     return any(_reads_over(dataset, formulas.expression_variables(text, dataset.over, ())) for text in texts)
+
+
+def _mixes(encoder: Encoder, dataset: Dataset) -> bool:
+    """Whether members would affect each other. A few are tried, since one may be constant or missing."""
+    if encoder.probe is None:
+        return False
+    members = np.unique(np.linspace(0, len(dataset.lengths) - 1, 4).astype(int))
+    columns, length = _long(dataset, dataset.part(members), encoder.variables)
+    return not encoder.probed(columns, encoder(columns, length)).is_rowwise
+
+
+def require_no_order(binding: Binding) -> None:
+    """A lag or a running sum would run on from one group into the next."""
+    for one in binding.shared:
+        if one.reads_order:
+            raise InputError(
+                f"In {one.text!r} a row's value depends on the rows before it, which with by= belong to other groups. "
+                "Make that column before fitting."
+            )
 
 
 def _long(dataset: Dataset, part: Part, variables: Iterable[str]) -> tuple[Columns, int]:
@@ -293,10 +325,14 @@ class _Checks:
     part: Part
     faults: dict[int, str] = field(default_factory=dict)
 
-    def finite(self, encoder: Encoder, label: str, values: np.ndarray) -> None:
+    def finite(self, encoder: Encoder, label: str, values: np.ndarray) -> np.ndarray:
+        """The values, with a finite stand-in wherever that is a fault or the row does not count."""
         is_constant = values.strides[1] == 0
-        if not is_all_finite(values[:, :1] if is_constant else values[0] if len(values) == 1 else values):
-            self.add([encoder], f"{label} is not finite", ~np.isfinite(values), values)
+        if is_all_finite(values[:, :1] if is_constant else values[0] if len(values) == 1 else values):
+            return values
+        is_wrong = ~np.isfinite(values)
+        self.add([encoder], f"{label} is not finite", is_wrong, values)
+        return values if self.part.count is None else np.where(is_wrong, 1.0, values)
 
     def add(self, encoders: list[Any], complaint: str, is_wrong: np.ndarray, values: np.ndarray | None = None) -> None:
         if not is_wrong.any():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.data.tables import Column, Table, as_factor, as_frame, is_all_finite, is_pandas, widened
+from jaxlik.data.tables import MOST_COPIED, Column, Table, as_factor, as_frame, is_all_finite, is_pandas, widened
 from jaxlik.errors import DataWarning, InputError, did_you_mean, listing, warn
 
 
@@ -179,7 +179,9 @@ def read_dataset(table: Table, variables: Iterable[str], sampling: Sampling, *, 
     roles = {role: one if isinstance(one, str) else f"({role})" for role, one in sampling.roles.items()}
     over, keys = _read_over(table, sampling, [*variables, roles.get("weights"), roles.get("frequency")], is_whole)
     columns = {name: table.column(name) for name in [*variables, *sampling.names] if name not in over}
-    columns |= {roles[role]: table.adopt(x, role) for role, x in sampling.roles.items() if not isinstance(x, str)}
+    columns |= {
+        roles[role]: table.adopt(x, role.split()[0]) for role, x in sampling.roles.items() if not isinstance(x, str)
+    }
     lengths = {matrix.shape[1] for matrix in over.values()} | {table.length if over else table.any_length()}
     if len(lengths - {None}) > 1:
         sizes = ", ".join(f"{name!r} is {matrix.shape}" for name, matrix in over.items())
@@ -195,7 +197,9 @@ def read_dataset(table: Table, variables: Iterable[str], sampling: Sampling, *, 
     positions = None if is_kept is None or is_kept.all() else np.flatnonzero(is_kept)
     length = total if positions is None else len(positions)
     if length == 0:
-        raise InputError("No rows are left to fit." if total else "The data have no rows.")
+        raise InputError(
+            "No rows are left to fit: each has a weight or frequency of 0." if total else "The data have no rows."
+        )
 
     sizes_by_source, group = np.full(1 if keys is None else len(keys), length), None
     if sampling.by is not None:
@@ -229,13 +233,14 @@ def _read_over(
                 raise InputError(f"The tables in over label their members differently: see {name!r}.")
             labels = matrix.index
             is_plain = all(isinstance(kind, np.dtype) for kind in set(matrix.dtypes))
-            matrix = matrix.to_numpy() if is_plain else matrix.astype("Float64").to_numpy(float, na_value=np.nan)
+            matrix = matrix.to_numpy() if is_plain else matrix.to_numpy(object, na_value=None)
         elif "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(matrix):
             matrix = matrix.tocsr()
         elif hasattr(matrix, "schema"):
             matrix = as_frame(matrix, "over takes arrays or tables").to_numpy()
-        else:
-            matrix = matrix.astype(float).filled(np.nan) if np.ma.is_masked(matrix) else np.asarray(matrix)
+        elif np.ma.is_masked(matrix):
+            matrix = matrix.astype(float).filled(np.nan)
+        matrix = matrix if hasattr(matrix, "toarray") else _as_matrix(matrix, name)
         if matrix.ndim < 2 or matrix.dtype.kind not in "biuf" or 0 in matrix.shape:
             raise InputError(f"over[{name!r}] must be (members, rows) numbers, not {matrix.dtype} {matrix.shape}.")
         if (is_whole or sampling.missing == "raise") and np.isnan(matrix.min()):
@@ -245,6 +250,19 @@ def _read_over(
     if len(members) > 1:
         raise InputError(f"The arrays in over differ in their number of members: {listing(sorted(members))}.")
     return over, None if not over else np.arange(members.pop()) if labels is None else labels.to_numpy()
+
+
+def _as_matrix(values: Any, name: str) -> np.ndarray:
+    try:
+        matrix = np.asarray(values)
+    except ValueError:
+        raise InputError(f"The members of over[{name!r}] differ in length. Pad them with NaN, or use by=.") from None
+    if matrix.dtype == object and matrix.ndim > 1:
+        try:
+            return matrix.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"over[{name!r}] must hold only numbers ({error}). Labels go in the index.") from None
+    return matrix.copy() if matrix.size <= MOST_COPIED else matrix
 
 
 def _why_not_dropped(is_whole: bool) -> str:
@@ -273,7 +291,7 @@ def report_missing(count: int, total: int, by_column: Mapping[str, int], missing
 
 
 def _check_role(role: str, name: str, columns: Mapping[str, Column], over: Mapping[str, Any]) -> None:
-    is_weight = role in ("weights", "frequency")
+    is_weight, label = role in ("weights", "frequency"), "" if name == f"({role})" else f" {name!r}"
     if name in over:
         if not is_weight:
             raise InputError(f"{name!r} cannot be both in over and the {role} column.")
@@ -281,13 +299,11 @@ def _check_role(role: str, name: str, columns: Mapping[str, Column], over: Mappi
     else:
         values = columns[name].values
         if values.ndim > 1 or (is_weight and columns[name].levels is not None):
-            raise InputError(f"{role.split()[0]} must be one column{' of numbers' * is_weight}: see {name!r}.")
+            raise InputError(f"{role.split()[0]}{label} must be one column{' of numbers' * is_weight}.")
     if is_weight and ((values < 0) | np.isinf(values)).any():
-        raise InputError(f"The {role} {name!r} must be finite, and 0 or above.")
+        raise InputError(f"The {role}{label} must be finite, and 0 or above.")
     if role == "frequency" and (values % 1 > 0).any():
-        raise InputError(
-            f"The frequency {name!r} counts repeats, so it must be whole. Sampling weights go in weights=."
-        )
+        raise InputError(f"The frequency{label} counts repeats, so it must be whole. Sampling weights go in weights=.")
 
 
 def _groups(columns: list[Column], positions: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

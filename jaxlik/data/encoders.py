@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.data import formulas
-from jaxlik.data.tables import Column, as_column, as_factor
+from jaxlik.data.tables import Column, as_column, as_factor, widened
 from jaxlik.engine.memory import require_memory
 from jaxlik.errors import InputError, did_you_mean, listing
 
 Columns = Mapping[str, Column]
 MOST_COLUMNS = 5000
+_MOST_PROBED = 8
 
 _FUNCTIONS = {
     "np": np,
@@ -43,11 +44,22 @@ class Encoder:
 
     def probed(self, columns: Columns, encoded: Encoded) -> Any:
         """A copy that can tell whether it is `is_rowwise`."""
-        if not encoded.arrays:
+        if not (suspects := [encoded.arrays[j] for j in self._transformed()]):
             return self
-        rows = np.array([0, len(encoded.arrays[0]) // 2, -1])
+        length = len(suspects[0])
+        ends = [x.reshape(length, -1)[:, 0].argmax() for x in suspects[:_MOST_PROBED] if x.size]
+        rows = np.array(list(dict.fromkeys([0, length // 2, length - 1, *ends])))
         kept = {name: columns[name].take(rows) for name in self.variables}
         return replace(self, probe=(kept, [array[rows] for array in encoded.arrays]))
+
+    def _transformed(self) -> list[int]:
+        """One array of each part that is computed from the data."""
+        return [0]
+
+    def _again(self, rows: np.ndarray) -> list[np.ndarray]:
+        """The values of some probed rows, in a table that holds nothing else."""
+        assert self.probe is not None
+        return self({name: one.take(rows) for name, one in self.probe[0].items()}, len(rows)).arrays
 
     @cached_property
     def is_rowwise(self) -> bool:
@@ -55,10 +67,27 @@ class Encoder:
         if self.probe is None:
             return True
         try:
-            again = self(self.probe[0], 3).arrays
+            alone = [self._again(np.array([row, row])) for row in range(len(self.probe[1][0]))]
         except InputError:
             return False
-        return all(np.allclose(one, other, rtol=1e-9, equal_nan=True) for one, other in zip(again, self.probe[1]))
+        return all(_is_close(np.stack([one[j][1] for one in alone]), x) for j, x in enumerate(self.probe[1]))
+
+    @property
+    def reads_order(self) -> bool:
+        """Whether a row's values depend on which rows come before it, like those of `x.cumsum()`."""
+        if self.probe is None:
+            return False
+        rows = np.arange(len(self.probe[1][0]))
+        try:
+            return not all(_is_close(x[::-1], y) for x, y in zip(self._again(rows[::-1]), self._again(rows)))
+        except InputError:
+            return False
+
+
+def _is_close(one: np.ndarray, other: np.ndarray) -> bool:
+    """In any units."""
+    scale = np.abs(other[np.isfinite(other)].astype(float)).max(initial=0)
+    return one.shape == other.shape and np.allclose(one, other, rtol=0, atol=1e-11 * scale, equal_nan=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,13 +134,12 @@ class Expression(Encoder):
             raise InputError(
                 f"{self.text!r} must hold numbers, but it has {listing(map(repr, column.levels.tolist()), 3)}."
             )
-        return Encoded([column.labels])
+        return Encoded([widened(column.labels)])
 
 
 def _as_float(column: Column) -> np.ndarray:
-    return (
-        column.values.astype(np.float64) if column.levels is None and column.values.dtype.kind == "i" else column.labels
-    )
+    labels = column.labels
+    return labels.astype(np.float64, copy=False) if labels.dtype.kind in "iuf" else labels
 
 
 def _codes(column: Column, levels: np.ndarray, label: str) -> np.ndarray:
@@ -176,6 +204,9 @@ class Design(Encoder):
         ones = [np.broadcast_to(1.0, length)] * (len(self.names) - len(self.variables))
         return Encoded(ones + [Expression(name, (name,))(columns, length).arrays[0] for name in self.variables])
 
+    def _transformed(self) -> list[int]:
+        return [x.columns[-1] for x in self.terms if x.columns and not x.factors <= set(self.variables)]
+
     def _encoded(self, arrays: list[np.ndarray], factors: Mapping[str, Column]) -> Encoded:
         codes = {name: _codes(column, self.levels[name], name) for name, column in factors.items()}
         return Encoded(arrays[self.skipped :], codes)
@@ -228,7 +259,7 @@ class Design(Encoder):
             return np.array([[j in holders and mark in f":{x}:" for j, x in enumerate(self.names)] for mark in marks])
 
         full, contrasts = columns_of("[{}]"), columns_of("[T.{}]")
-        gone = ~is_present @ (full | contrasts)
+        gone = ~is_present @ (full | contrasts | columns_of("[S.{}]"))
         baseline = np.flatnonzero(~contrasts.any(axis=1))
         if len(baseline) == 1:
             # Without the baseline, the first level that is present takes its place.

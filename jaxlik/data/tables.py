@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlik.errors import InputError, did_you_mean
 
-_COPIED = 2**18  # a column up to this size is copied, so that a later edit of the data cannot reach a fit
+MOST_COPIED = 2**18  # a column up to this size is copied, so that a later edit of the data cannot reach a fit
 _NUMBERS = {"integer": np.int64, "boolean": bool} | dict.fromkeys(
     ("floating", "mixed-integer-float", "decimal", "empty"), np.float64
 )
@@ -116,7 +116,9 @@ def as_column(values: Any, name: str) -> Column:
     except ValueError:
         raise InputError(f"The rows of {name!r} differ in length.") from None
     if array.ndim == 0:
-        raise InputError(f"{name!r} is one value, not a column. Pass a constant as jl.fixed(value).")
+        is_role = name in ("by", "weights", "frequency", "cluster")
+        advice = "Give a column's name, or a value for each row" if is_role else "Pass a constant as jl.fixed(value)"
+        raise InputError(f"{name!r} is one value, not a column. {advice}.")
     if array.dtype.kind in "biuf":
         column = _from_numbers(array, name)
     elif array.ndim == 1 and array.dtype.kind != "c":
@@ -138,7 +140,7 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 def _from_numbers(array: np.ndarray, name: str) -> Column:
     values = widened(array)
-    if values is array and array.size <= _COPIED:
+    if values is array and array.size <= MOST_COPIED:
         values = values.copy()
     if values.dtype.kind != "f" or values.ndim > 1 or is_all_finite(values):
         return Column(values)
@@ -179,7 +181,7 @@ def _from_pandas(values: Any, name: str) -> Column:
     missing = absent if absent.any() else None
     if isinstance(series.dtype, pd.CategoricalDtype):
         codes = np.maximum(series.cat.codes.to_numpy(np.int64), 0)
-        return Column(codes, missing, series.cat.categories.to_numpy())
+        return Column(codes, missing, _as_levels(series.cat.categories))
     kind = pd.api.types.infer_dtype(series[~absent] if series.dtype == object else series)
     if kind in _NUMBERS:
         numbers = np.zeros(len(series), _NUMBERS[kind])
@@ -191,7 +193,16 @@ def _from_pandas(values: Any, name: str) -> Column:
         kinds = sorted({type(value).__name__ for value in series[~absent]})
         raise InputError(f"{name!r} holds {' and '.join(kinds)} values. Make it all numbers or all text.")
     codes, levels = pd.factorize(series, sort=True)
-    return Column(np.maximum(codes, 0).astype(np.int64), missing, np.asarray(levels), is_text=True)
+    return Column(np.maximum(codes, 0).astype(np.int64), missing, _as_levels(levels), is_text=True)
+
+
+def _as_levels(index: Any) -> np.ndarray:
+    """In nanoseconds, NumPy would hand dates back as integers."""
+    levels = np.asarray(index)
+    if levels.dtype.kind not in "mM" or np.datetime_data(levels.dtype)[0] != "ns":
+        return levels
+    coarser = levels.astype(f"{levels.dtype.kind}8[us]")
+    return coarser if (coarser == levels).all() else levels
 
 
 def as_factor(column: Column) -> Column:

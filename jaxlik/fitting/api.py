@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.data.binding import Binding, prepare
+from jaxlik.data.binding import Binding, prepare, require_no_order
 from jaxlik.data.dataset import Dataset, Sampling
 from jaxlik.engine.backend import Backend, DeviceChoice
 from jaxlik.engine.descent import Descent
@@ -67,6 +67,8 @@ class Options:
     def batch(self, model: Model, dataset: Dataset) -> Batch:
         """One member for each of the data set's sources."""
         layout, sources = Layout(Binding.of(model, dataset)), len(dataset.lengths)
+        if dataset.is_grouped and sources > 1:
+            require_no_order(layout.binding)
         if self.batch_size is not None and not model.density.rowwise:
             raise InputError("A density with rowwise=False reads whole columns, so it cannot take batch_size.")
         if (size := sum(where.stop - where.start for where in layout.slices.values())) > MOST_PARAMETERS:

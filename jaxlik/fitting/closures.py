@@ -7,9 +7,10 @@ import functools
 import hashlib
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import jax
@@ -23,13 +24,15 @@ _DEPTH = 12
 def outside_values(function: Any) -> list[tuple[str, Any]]:
     """Each number, text, array or function within reach, under the name of the variable that leads to it."""
     found: list[tuple[str, Any]] = []
-    seen: set[int] = set()
+    seen: dict[tuple[int, frozenset[str]], Any] = {}  # holding each value keeps its id from being reused
 
     def visit(name: str, value: Any, attributes: frozenset[str], depth: int) -> None:
-        if isinstance(value, (*_PLAIN, np.ndarray, jax.Array)):
+        # What is found in a module or a class depends on the names that its reader uses.
+        key = id(value), attributes if isinstance(value, ModuleType | type) else frozenset()
+        if isinstance(value, (*_PLAIN, jax.Array)) or (isinstance(value, np.ndarray) and value.dtype != object):
             found.append((name, value))
-        elif id(value) not in seen and depth < _DEPTH:
-            seen.add(id(value))
+        elif key not in seen and depth < _DEPTH:
+            seen[key] = value
             if isinstance(value, FunctionType):
                 found.append((name, value))
                 attributes = _names(value.__code__)
@@ -57,19 +60,27 @@ def _children(name: str, value: Any, attributes: frozenset[str]) -> Iterator[tup
         if not value.__code__.co_filename.startswith(LIBRARIES):
             yield from ((label, value.__globals__[label]) for label in sorted(attributes & value.__globals__.keys()))
             yield "a default value", (value.__defaults__, value.__kwdefaults__)
-    elif isinstance(value, ModuleType | type):
-        module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-        if not (getattr(module, "__file__", None) or "").startswith(LIBRARIES):
-            members = vars(value)
-            yield from ((f"{name}.{x}", members[x]) for x in sorted((attributes | {"__call__"}) & members.keys()))
+            yield from ((f"{name}.{label}", one) for label, one in vars(value).items())
+    elif isinstance(value, ModuleType):
+        if not _is_library(value):
+            yield from ((f"{name}.{x}", vars(value)[x]) for x in sorted(attributes & vars(value).keys()))
+    elif isinstance(value, type):
+        # Methods reach each other through `self`, so all of a user's class counts.
+        for base in (one for one in value.__mro__ if not _is_library(sys.modules.get(one.__module__))):
+            for label, one in list(vars(base).items()):
+                if not label.startswith(("__", "_abc_")) or label in ("__call__", "__getitem__", "__getattr__"):
+                    yield f"{name}.{label}", one
+    elif isinstance(value, property | staticmethod | classmethod):
+        yield name, value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, MethodType):
         yield from ((name, value.__func__), ("self", value.__self__))
     elif isinstance(value, functools.partial):
         yield from ((name, value.func), (name, value.args), *value.keywords.items())
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | MappingProxyType):
         yield from ((f"{name}[{key!r}]", one) for key, one in value.items())
-    elif isinstance(value, list | tuple):
-        yield from ((name, one) for one in value)
+    elif isinstance(value, list | tuple | set | frozenset | deque | range | np.ndarray):
+        entries = value.flat if isinstance(value, np.ndarray) else [repr(value)] if isinstance(value, range) else value
+        yield from ((name, one) for one in entries)
     elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
         yield name, value.to_numpy()
     elif not type(value).__module__.startswith(("jaxlik.model.parameters", "inspect", "logging")):
@@ -77,6 +88,11 @@ def _children(name: str, value: Any, attributes: frozenset[str]) -> Iterator[tup
         members = {**slots, **getattr(value, "__dict__", {})}
         yield from ((f"{name}.{label}", one) for label, one in members.items())
         yield name, type(value)
+
+
+def _is_library(module: ModuleType | None) -> bool:
+    is_built_in = getattr(module, "__name__", None) in sys.builtin_module_names
+    return is_built_in or (getattr(module, "__file__", None) or "").startswith(LIBRARIES)
 
 
 class _Same:

@@ -62,7 +62,7 @@ def evaluate(
             part = batch.take(index)
             if not (longest := int(part.lengths.max())):
                 continue
-            inputs = layout.binding.inputs(part.source, batch.is_ragged)
+            inputs = layout.binding.inputs(part.source, batch.is_ragged, (), layout.traced.ranges)
             extra = [inputs.part.from_dense((one if len(one) == 1 else one[index])[:, :longest]) for one in leading]
             rows = Rows.of(layout.sample(inputs, extra), batch.tiling).placed(batch.backend)
             members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))

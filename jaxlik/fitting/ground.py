@@ -69,7 +69,7 @@ class Ground:
         is_own = batch.redraw is not None
         sources = batch.source if is_own or (np.diff(batch.source) > 0).all() else np.unique(batch.source)
         reader = binding if is_own or binding.sample is None else binding.sample
-        inputs = reader.inputs(sources, is_ragged, layout.traced.products.values())
+        inputs = reader.inputs(sources, is_ragged, layout.traced.products.values(), layout.traced.ranges)
         inputs = _redrawn(batch, inputs) if is_own else inputs
         sample = layout.sample(inputs)
         if reader is binding:

@@ -24,7 +24,7 @@ def _posed(batch: Batch) -> tuple[Loss, Whole, dict[int, str]]:
     if batch.keep is not None or batch.redraw is not None:
         raise batch.no_matrices()
     layout, penalty = batch.layout, batch.penalty
-    inputs = layout.binding.inputs(batch.source, False, layout.traced.products.values())
+    inputs = layout.binding.inputs(batch.source, False, layout.traced.products.values(), layout.traced.ranges)
     rows = Rows.of(layout.sample(inputs), Tiling(1, int(batch.lengths[0])))
     arguments = () if penalty is None else penalty.arguments
     members = Members(np.ones((1, layout.size), bool), layout.constants(batch.constants), penalty=arguments)

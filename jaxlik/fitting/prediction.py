@@ -52,6 +52,7 @@ class _Rows:
 
 class Prediction(Results):
     def _rows(self, data: Any, *needs: Query) -> _Rows:
+        self._solution.require_same_density()
         is_void = (self._outcome.status == Status.INVALID)[:, None]
         if data is None:
             return _Rows(self, self._batch, is_void)

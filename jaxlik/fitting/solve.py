@@ -92,6 +92,14 @@ class Solution:
                 raise InputError("The data, or a value that the density reads, have changed since the fit. Fit again.")
             yield summit
 
+    def require_same_density(self) -> None:
+        """Refuse to go on if a value that the density reads from outside has changed the likelihood."""
+        layout = replace(self.batch.layout)
+        with computing(self.batch.backend):
+            if layout.traced is not self.batch.layout.traced and not self.batch.is_matrix_free:
+                for _ in replace(self, batch=replace(self.batch, layout=layout), kept=None).summits():
+                    pass
+
     def with_leave_one_out(self, wanted: np.ndarray) -> np.ndarray:
         """`loo_charge`, filled in for the `wanted` members too."""
         outcome = self.outcome

@@ -36,7 +36,8 @@ class _Slabs:
         stream: Any = binding.dataset
         for block in stream.blocks(sum(map(len, self.sample.designs)), self.tiling.rows):
             bound = replace(binding, dataset=block, shared={}, sample=None)
-            yield from self.tiles(layout.sample(bound.inputs(np.zeros(1, int), False, layout.traced.products.values())))
+            inputs = bound.inputs(np.zeros(1, int), False, layout.traced.products.values(), layout.traced.ranges)
+            yield from self.tiles(layout.sample(inputs))
             is_empty = False
         if is_empty:  # a process without rows still has sums to report
             yield self.tiles(self.sample)[0]._replace(count=np.zeros((1, self.tiling.rows)))

@@ -16,6 +16,7 @@ from jaxlik.engine.program import Array, Program, flatten
 from jaxlik.engine.rewrite import improved, linear_predictors
 from jaxlik.errors import InputError
 from jaxlik.fitting.closures import LIBRARIES, fingerprint, outside_values
+from jaxlik.fitting.indices import index_ranges
 from jaxlik.model.density import Function, call
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model
@@ -48,6 +49,7 @@ class Traced:
     columns: tuple[str, ...]
     products: Mapping[str, str]  # for a vector that is used only as `x @ beta`, the argument x
     unused: frozenset[str]  # parameters that the result does not depend on
+    ranges: Mapping[str, tuple[int, int]]  # the valid values of each column that is an index
     _forms: dict[bool, Program] = field(default_factory=dict)
 
     def form(self, *, fast: bool) -> Program:
@@ -71,6 +73,7 @@ _cache: dict[Hashable, tuple[list, Traced]] = {}
 
 def traced(model: Model, query: Query, spec: RowSpec, *, find_products: bool) -> Traced:
     values = {name: one.argument() for name, one in model.fixed.items()}
+    values |= {name: int(one) for name, one in values.items() if isinstance(one, np.integer)}  # int8 would overflow
     constants = {name: widened(np.asarray(one)) for name, one in values.items() if _is_traceable(one)}
     try:
         return _cached(model, query, spec, find_products, values, constants)
@@ -145,6 +148,7 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
     is_draw = any(dtype.kind == "i" for _, dtype in query.leading)
     closed = checked_jaxpr(row, [*named.values(), *rest], model.name, (query.function, static), may_round=is_draw)
     program, order, products = flatten(closed), list(named), {}
+    ranges = index_ranges(program, {value: name for name, value in zip(order, program.inputs) if name in spec.columns})
     if find_products and spec.length is None:
         vectors = [order.index(name) for name in free if _is_plain_vector(model.parameters[name])]
         matrices = [order.index(name) for name, (shape, _) in spec.columns.items() if len(shape) == 1]
@@ -155,7 +159,7 @@ def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, stati
     dropped = {program.inputs[order.index(name)] for name in idle - free.keys()}
     program = program.cut([value for value in program.inputs if value not in dropped], program.outputs)
     kept = [tuple(name for name in names if name not in idle) for names in (constants, spec.columns)]
-    return Traced(program, len(free), kept[0], kept[1], products, frozenset(idle & free.keys()))
+    return Traced(program, len(free), kept[0], kept[1], products, frozenset(idle & free.keys()), ranges)
 
 
 def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any, may_round: bool = False) -> Any:
@@ -169,6 +173,9 @@ def checked_jaxpr(function: Function, types: list[RowType], name: str, users_par
             f"{name} needs the value of a traced argument in Python{_line_of(error)}: an `if`, `max`, `float()`, a "
             "mask as an index, or a NumPy or math function. Use jnp.where and other jax.numpy functions instead."
         ) from error
+    except (TypeError, IndexError) as error:
+        error.add_note(f"Unless it is a jl.Density(rowwise=False), {name} receives one row of each column at a time.")
+        raise
     if not may_round:
         _refuse_low_precision(name, closed, outside)
     return closed
