@@ -149,3 +149,28 @@ def test_a_wrong_matrix_is_named(matrix, words):
 def test_a_constant_offset_is_named():
     with pytest.raises(jl.InputError, match="reads no column"):
         fit("y ~ x + offset(np.log(2))")
+
+
+@pytest.mark.parametrize(
+    ("formula", "changes", "words"),
+    [
+        ("y ~ Intercept", {"Intercept": TABLE.x}, "two coefficients"),
+        ("y ~ f + `f[T.v]`", {"f[T.v]": TABLE.x}, "two coefficients"),
+        ("y ~ x", {"y": TABLE[["y"]]}, "Flatten"),
+        ("y ~ offset(m)", {"m": np.ones((60, 2))}, "one number for each row"),
+        ("y ~ offset(m.sum(axis=1))", {"m": TABLE[["x", "count"]][::-1]}, "another order"),
+    ],
+)
+def test_clashing_names_and_wrong_shapes_are_refused(formula, changes, words):
+    with pytest.raises(jl.InputError, match=words):
+        fit(formula, dict(TABLE) | changes)
+
+
+def test_new_data_must_have_the_shapes_and_kinds_of_the_first():
+    model = jl.Model(lambda y, m, b: -((y - (m * b).sum()) ** 2), b=jl.real(shape=(2,)))
+    with pytest.raises(jl.InputError, match=r"in the fit it had \(2,\)"):
+        jl.fit(model, {"y": TABLE.y, "m": TABLE[["x", "count"]]}).logpdf({"y": TABLE.y, "m": TABLE.x})
+    found = fit("y ~ count + f")
+    np.testing.assert_allclose(found.predict(TABLE.astype({"count": "category"})), found.predict())
+    with pytest.raises(jl.InputError, match="'count' must hold numbers"):
+        found.predict(TABLE.assign(count="many"))

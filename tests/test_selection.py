@@ -358,3 +358,8 @@ def test_dates_in_nanoseconds_are_keys():
     days = np.array(["2020-01-01", "2020-01-02"] * 60, "datetime64[ns]")
     found = jl.select([MODEL], sample(), by=days)
     assert [found.best[key].n for key in found.winners.index] == [60, 60]
+
+
+def test_keys_that_repeat_are_refused():
+    with pytest.raises(jl.InputError, match="must differ"):
+        jl.select([MODEL], sample(), over={"y": pd.DataFrame(np.ones((2, 120)), index=["a", "a"])})

@@ -144,7 +144,10 @@ class Binding:
                     offsets[name] = expression(" + ".join(formula.offsets))
         binding = cls(model, dataset, columns, offsets, designs, shared)
         levels, shape = columns[model.response].levels, binding.row_types[model.response][0]
-        return replace(binding, model=model.sized(len(levels) if levels is not None else shape[-1] if shape else 1))
+        model = model.sized(len(levels) if levels is not None else shape[-1] if shape else 1)
+        if shape == (1,) and model.density.start is not None and not any(x.shape for x in model.parameters.values()):
+            raise InputError(f"The response {columns[model.response].text!r} is a matrix of one column. Flatten it.")
+        return replace(binding, model=model)
 
     def on(self, data: Any, arguments: Collection[str], sampling: Sampling | None = None) -> "Binding":
         """The same encoding of new data, which must hold the formulas' variables and these column arguments."""
@@ -159,7 +162,11 @@ class Binding:
         variables = [name for encoder in encoders for name in encoder.variables]
         is_whole = not self.model.density.rowwise
         dataset = read_dataset(Table(data), variables, sampling or Sampling(), is_whole=is_whole)
-        return replace(self, dataset=dataset, columns=columns, shared={}, sample=None)
+        binding = replace(self, dataset=dataset, columns=columns, shared={}, sample=None)
+        for name, (shape, _) in binding.row_types.items():
+            if shape != (fitted := self.row_types[name][0]):
+                raise InputError(f"A row of {columns[name].text!r} has shape {shape}, but in the fit it had {fitted}.")
+        return binding
 
     @cached_property
     def row_types(self) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
@@ -209,6 +216,8 @@ class Binding:
             if name == self.model.response or name in finite or not self.columns[name].is_name:
                 columns[name] = checks.finite(self.columns[name], self.columns[name].text, values)
         for name, values in offsets.items():
+            if values.ndim > 2:
+                raise InputError(f"offset{self.offsets[name].text} must be one number for each row, not a matrix.")
             offsets[name] = checks.finite(self.offsets[name], f"offset{self.offsets[name].text}", values)
         for design, encoded in designs.items():
             encoded.arrays[:] = [checks.finite(design, *one) for one in zip(design.names, encoded.arrays)]

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -182,6 +182,7 @@ class Design(Encoder):
             terms = [Term("1", frozenset(), (0,))] * has_intercept
             terms += [Term(formulas.quote(x), frozenset([x]), (j + has_intercept,)) for j, x in enumerate(variables)]
             design = cls(text, variables, ("Intercept",) * has_intercept + variables, tuple(terms))
+            _check_names(design.names, text)
             return design, design(columns, length)
         parsed = formulas.terms_of(formula.text if intercept else f"{formula.text} + 1")
         _check_width(parsed, columns, length)
@@ -193,6 +194,7 @@ class Design(Encoder):
             parts = frozenset(one.expr for one in term.factors if one.eval_method.name != "LITERAL")
             label = ":".join(map(formulas.spelling, term.factors))
             found.append(Term(label, parts, tuple(j - design.skipped for j in indices)))
+        _check_names(spec.column_names, text)
         names = tuple(spec.column_names)[design.skipped :]
         design = replace(design, names=names, terms=tuple(found), levels=levels, spec=spec)
         encoded = design._encoded(arrays, factors)
@@ -223,6 +225,8 @@ class Design(Encoder):
             column = columns[name].without_unused_levels()
             if name in bare and name in self.levels and column.levels is None:
                 column = as_factor(column)
+            elif name in bare and name not in self.levels and spec is self.spec and column.levels is not None:
+                column = Column(Expression(name, (name,))(columns, length).arrays[0])  # it held numbers at first
             if column.levels is None:
                 series[name] = column.values if name in coded else _as_float(column)
             elif column.is_text and name not in bare | coded:
@@ -265,6 +269,12 @@ class Design(Encoder):
             # Without the baseline, the first level that is present takes its place.
             gone |= contrasts[is_present.argmax(axis=1)] & ~is_present[:, baseline]
         return gone
+
+
+def _check_names(names: Sequence[str], text: str) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InputError(f"In {text!r}, two coefficients would be named {twice!r}. Rename that column.")
 
 
 def _check_variable(name: str, column: Column, formula: formulas.Formula) -> None:

@@ -75,7 +75,7 @@ class Table:
         self.length = len(column.values) if self.length is None else self.length
         if len(column.values) != self.length:
             raise InputError(f"{name!r} has {len(column.values):,} rows, but the other columns have {self.length:,}.")
-        if is_pandas(values, "Series"):
+        if is_pandas(values, "Series", "DataFrame"):
             self.check_order(values.index, name)
             self.index = values.index if self.index is None else self.index
         return column

@@ -18,6 +18,7 @@ from jaxlik.engine.memory import require_memory
 from jaxlik.engine.problem import Members, Problem
 from jaxlik.engine.rows import Rows, Sample, Tiling
 from jaxlik.engine.whiten import orthonormalise, pseudo_invert, whiten
+from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.streaming import streamed_rows
@@ -163,6 +164,8 @@ def _redrawn(batch: Batch, inputs: Inputs) -> Inputs:
         inputs = inputs._replace(part=replace(part, count=count))
     if response is not None:
         name = batch.layout.model.response
+        if inputs.columns[name].dtype.kind != "f" and (response % 1 > 0).any():
+            raise InputError("The response is stored as integers, which its simulated values are not. Make it float.")
         response = part.from_dense(np.asarray(response, inputs.columns[name].dtype))
         inputs = inputs._replace(columns=inputs.columns | {name: response})
     return inputs

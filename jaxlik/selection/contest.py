@@ -42,6 +42,8 @@ class Contest:
     def of(cls, candidates: Any, data: Any, options: Options, by: Any = None, over: Any = None) -> "Contest":
         sets = named_sets(candidates)
         models, dataset = prepare([one.model for one in sets.values()], data, options.sampling(by, over))
+        if dataset.over and dataset.keys is not None and len(set(dataset.keys.tolist())) < len(dataset.keys):
+            raise InputError("The index of a table in over gives the keys of the winners, so its labels must differ.")
         if options.init is not None and not isinstance(options.init, Mapping):
             raise InputError("init maps a parameter's name to its start, as in init={'scale': 2.0}.")
         for name in options.init or ():
