@@ -40,7 +40,7 @@ def _eigen(matrix: Array) -> tuple[Array, Array]:
     entries = {(i, j): matrix[:, i, j] for i in order for j in order if i <= j}
     axes = {(i, j): xp.full(len(matrix), float(i == j)) for i in order for j in order}
     if len(order) == 3:
-        sweep = lambda state: (state[0] + 1, *_sweep(*state[1:], 3))
+        sweep = lambda state: (state[0] + 1, *_sweep(state[1], state[2], 3))
         _, entries, axes = linalg.loop(lambda state: state[0] < _SWEEPS, sweep, (0, entries, axes))
     else:
         entries, axes = _sweep(entries, axes, len(order))

@@ -174,7 +174,9 @@ class Conditional:
         if not self._regressors or not size:
             return summit.row_meat
         result = np.empty((len(summit), size, size))
-        for index, piece in summit.pieces(4 * summit.longest * (size + len(self._regressors) + 2)):
+        is_shared = not summit.batch.is_ragged and not summit.batch.dataset.over
+        copies = 1 if is_shared else 4  # a matching of its own takes a member several times the room
+        for index, piece in summit.pieces(copies * summit.longest * (size + len(self._regressors) + 2)):
             scores, count = (piece if piece is summit else _with_own_tile(piece)).scores()
             result[index] = self._matching(self._values(piece.batch), count).meat(scores)
         return np.where(summit.sizes[:, None, None] > 1, result, np.nan)
