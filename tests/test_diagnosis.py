@@ -47,6 +47,7 @@ TROUBLE = [
     (jl.families.poisson("y ~ x + z"), DATA | {"y": (Z < 1) * 3, "z": Z >= 1}, "diverged", "mean.z runs to -infinity"),
     (jl.Model(normal, loc=jl.real(), scale=jl.positive()), {"y": np.full(100, 2.5)}, "diverged", "scale runs to 0"),
     (jl.families.negative_binomial("y"), {"y": RNG.binomial(8, 0.5, 100)}, "boundary", "size runs to infinity"),
+    (jl.families.normal("y ~ x"), DATA | {"y": 2 * X}, "diverged", "without bound as scale"),
     (jl.Model(uniform, top=jl.positive(init=50)), POSITIVE, "stalled", "top"),
     (jl.Model(outside, rate=jl.positive()), {"y": np.r_[1.0, 2, -1, 4]}, "invalid", r"1 of 4 rows \(2,"),
     (jl.Model(rooted, rate=jl.positive()), {"y": np.r_[1.0, 0, 2, 3]}, "invalid", "rate for rows 1 .*jnp.where"),
@@ -166,3 +167,9 @@ def test_rounding_noise_far_out_in_a_tail_is_not_taken_for_a_maximum():
         fits = jl.fit_many(jl.Model(negative_binomial, mean=jl.positive(), size=jl.positive()), {}, over={"y": y})
     excess = y.var(axis=1) - y.mean(axis=1)
     assert not fits.ok[excess < -1e-9].any() and fits.ok[excess > 0.01].all()
+
+
+def test_one_far_row_that_is_predicted_perfectly_is_not_separation():
+    y, model = X + Z > 0, jl.families.bernoulli("y ~ x")
+    fit = jl.fit(model, {"x": np.r_[X, 5e5], "y": np.r_[y, True]})
+    np.testing.assert_allclose(fit.estimate, jl.fit(model, {"x": X, "y": y}).estimate, atol=1e-4)

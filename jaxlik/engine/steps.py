@@ -132,8 +132,8 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
         curvature = xp.abs(linalg.diagonal(new.information))
         last, following = ((curvature * point.newton**2).sum(axis=1) for point in (old, new))
         shrinking = (shrinking + 1) * (is_fading & (following < 0.8**2 * last))
-        # While the steps still shorten, a maximum may lie ahead, far out on a flat scale.
-        is_tail &= (following > 0.95**2 * last) | (new.decrement < 1e-12)
+        # Until the steps are steady, a maximum may lie ahead, far out on a flat scale.
+        is_tail &= (xp.abs(following / last - 1) < 0.1) | (new.decrement < 1e-12)
 
     if tier.is_careful:
         damping = xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * 4)

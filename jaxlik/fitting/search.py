@@ -54,9 +54,10 @@ class Search:
             guesses = [*(one for one in own if one is not None), *self.starts.generic(batch.init)]
             again, met = search._from(search._best_of(guesses, search.problem), may_shorten=False)
             is_better = (again.status <= Status.BOUNDARY) & ~(again.value < maximum.value[index] - _SAME_MAXIMUM)
-            better = np.flatnonzero(
-                is_better | ((maximum.status[index] == Status.INVALID) & (again.status < Status.INVALID))
-            )
+            is_unbounded = (again.status == Status.DIVERGED) & np.isnan(again.value)
+            is_better |= (maximum.status[index] == Status.STALLED) & is_unbounded
+            is_better |= (maximum.status[index] == Status.INVALID) & (again.status < Status.INVALID)
+            better = np.flatnonzero(is_better)
             assign(maximum, index[better], members_of(again, better))
             maxima[index[better]], needs_exact[index[better]] = met[better], is_exact
         return maximum, maxima, needs_exact
