@@ -14,9 +14,9 @@ def once(function):
 
 
 def warm(function, budget=2.0):
-    """The median of at least three calls, after the caller has made a first."""
+    """The median of at least three calls, unless they are very slow, after the caller has made a first."""
     times = []
-    while len(times) < 3 or (sum(times) < budget and len(times) < 25):
+    while (len(times) < 3 and sum(times) < 5) or (sum(times) < budget and len(times) < 25):
         times.append(once(function)[0])
     return float(np.median(times))
 

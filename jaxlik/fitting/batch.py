@@ -17,7 +17,7 @@ from jaxlik.engine.rows import Tiling, grid_tiling, group_tiling
 from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
 
-_LARGE = 2**18  # members × rows
+_LARGE = 2**18  # members × rows, and more for each 10 parameters
 _MANY_PARAMETERS = 1000
 _MOST_FOR_MATRICES = 5000
 
@@ -93,7 +93,7 @@ class Batch:
 
     @cached_property
     def is_large(self) -> bool:
-        return int(self.lengths.sum()) * self.starts >= _LARGE
+        return int(self.lengths.sum()) * self.starts * max(self.layout.size // 10, 1) >= _LARGE
 
     @cached_property
     def is_matrix_free(self) -> bool:
