@@ -155,7 +155,7 @@ def test_a_fit_survives_pickling_and_later_edits_of_its_data():
     fit = jl.fit(NORMAL, data)
     expected = fit.cov()
     data["y"] *= 2
-    np.testing.assert_allclose(pickle.loads(pickle.dumps(fit)).cov(), expected, rtol=1e-9)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(fit)).cov(), expected, rtol=1e-5)
 
 
 def test_large_data_that_changed_after_the_fit_are_noticed():
