@@ -41,7 +41,6 @@ File = Annotated[str, AfterValidator(_located)]
 Code = Annotated[str, AfterValidator(_code)]
 OneOrMore = Annotated[list[Item], BeforeValidator(_listed)]
 Switch = Annotated[Item | None, BeforeValidator(_switch)]
-Chance = Annotated[float, Field(gt=0, lt=1)]
 
 
 class Section(pydantic.BaseModel):

@@ -138,11 +138,3 @@ class Backend:
     def run(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
         """Call a function that is written for NumPy and JAX alike. Its first `static` arguments are not arrays."""
         return (_compiled(function, static) if self.is_resident else function)(*arguments)
-
-    def run_from_host(self, function: Callable[..., Tree], members: int, *arguments: Any) -> Tree:
-        """`run`, from NumPy arrays with a leading axis of members or 1, and back to NumPy."""
-        if not self.is_resident:
-            return function(*arguments)
-        index = padded(np.arange(members), self.length(members))
-        results = self.run(function, *self.put(take(arguments, index)))
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[:members], results)

@@ -68,7 +68,7 @@ def members_of(tree: Any, index: np.ndarray) -> Any:
 
 
 def climb(problem: Problem, start: np.ndarray, tier: Tier, order: Order, before: np.ndarray | None = None) -> Ascent:
-    """Iterate one tier. Each sweep passes over the data of the unfinished members only."""
+    """Iterate one tier. Finished members leave the sweeps once enough of them have finished."""
     backend, saturates, count = problem.backend, problem.likelihood.saturates, len(start)
     result: Any = None
     active, index = np.arange(count), padded(np.arange(count), backend.length(count))

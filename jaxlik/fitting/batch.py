@@ -143,10 +143,9 @@ class Batch:
         """The members, in parts whose rows and matrices fit in memory together."""
         budget, own = self.backend.chunk_elements, self._row_numbers[1]
         matrices = self.starts * (4 * self.layout.size**2 + 16)
-        lengths, order = self.lengths, np.arange(len(self))
-        if self.is_ragged and lengths.max() > 2 * lengths.mean():
-            order = np.argsort(lengths, kind="stable")
-        is_rising, start = self.is_ragged and lengths.max() > 2 * lengths.mean(), 0
+        lengths, start = self.lengths, 0
+        is_rising = self.is_ragged and lengths.max() > 2 * lengths.mean()
+        order = np.argsort(lengths, kind="stable") if is_rising else np.arange(len(self))
         while start < len(self):
             longest, stop = lengths.max(), len(self)
             if is_rising:
