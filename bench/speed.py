@@ -12,7 +12,7 @@ import numpy as np
 import workloads
 from timing import ceilings, describe, header, once, row, seconds, warm
 
-from jaxlik.engine import solver
+from jaxlik.engine.solve import driver
 
 
 def check(label, ours, theirs, compared, members=slice(None)):
@@ -29,18 +29,18 @@ def check(label, ours, theirs, compared, members=slice(None)):
 
 def resident_time(workload):
     """The time in the solver alone, when the data are already on the device."""
-    climb, spent = solver.climb, []
+    climb, spent = driver.climb, []
 
     def timed(*arguments):
         taken, result = once(lambda: climb(*arguments))
         spent.append(taken)
         return result
 
-    solver.climb = timed
+    driver.climb = timed
     try:
         workload.ours()
     finally:
-        solver.climb = climb
+        driver.climb = climb
     return sum(spent)
 
 

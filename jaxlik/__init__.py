@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Any
 from jaxlik.imports import without_collection
 
 with without_collection():
-    from jaxlik.data.files import read_table
+    from jaxlik.data.files.reading import read_table
     from jaxlik.engine import special
-    from jaxlik.engine.cache import use_cache
+    from jaxlik.engine.runtime.cache import use_cache
     from jaxlik.errors import DataWarning, FitWarning, InputError
     from jaxlik.fitting.api import fit, fit_many
     from jaxlik.fitting.estimator import estimator
-    from jaxlik.fitting.fits import Fit, Fits
+    from jaxlik.fitting.results.fits import Fit, Fits
     from jaxlik.model import families
     from jaxlik.model.density import Density
     from jaxlik.model.model import Model
     from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
     from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
     from jaxlik.selection import oracle
-    from jaxlik.selection.grids import grid, penalty_path
+    from jaxlik.selection.candidates.grids import grid, penalty_path
+    from jaxlik.selection.candidates.stepwise import stepwise
+    from jaxlik.selection.candidates.subsets import subsets
     from jaxlik.selection.normalisation import check_density
     from jaxlik.selection.result import Selection
     from jaxlik.selection.select import select
-    from jaxlik.selection.stepwise import stepwise
-    from jaxlik.selection.subsets import subsets
     from jaxlik.study.api import study
     from jaxlik.study.results import Study
 

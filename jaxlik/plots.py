@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from jaxlik.errors import InputError, did_you_mean
-from jaxlik.fitting.fits import Fit, Fits
-from jaxlik.fitting.methods.observed import Observed, marginal_density, observed
+from jaxlik.fitting.results.fits import Fit, Fits
+from jaxlik.fitting.results.observed import Observed, marginal_density, observed
 from jaxlik.inference.intervals import critical_value
 from jaxlik.render import cell
 from jaxlik.selection.labels import beside_first

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxlik as jl
-from jaxlik.engine.backend import Backend
+from jaxlik.engine.runtime.backend import Backend
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": RNG.normal(size=900), "f": RNG.choice(list("uvw"), 900), "firm": RNG.integers(0, 12, 900)})

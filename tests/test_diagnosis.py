@@ -8,7 +8,7 @@ import scipy.special
 from jax.scipy import special, stats
 
 import jaxlik as jl
-from jaxlik.engine import steps
+from jaxlik.engine.solve import steps
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.normal(size=(2, 100))

@@ -15,11 +15,11 @@ from jax.scipy import special, stats
 
 import jaxlik as jl
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import cpu_options
-from jaxlik.engine.rows import Sample, Tiling
+from jaxlik.engine.passes.rows import Sample, Tiling
+from jaxlik.engine.passes.whiten import whitened
+from jaxlik.engine.runtime.backend import cpu_options
+from jaxlik.engine.runtime.threads import in_runs, one_blas_thread
 from jaxlik.engine.special.vectorised import apart, logarithm, read_only
-from jaxlik.engine.threads import in_runs, one_blas_thread
-from jaxlik.engine.whiten import whitened
 from jaxlik.fitting import batch
 from jaxlik.inference.leverage import Units
 

@@ -6,8 +6,8 @@ import pytest
 import statsmodels.formula.api as smf
 
 import jaxlik as jl
-from jaxlik.fitting.methods.covariances import regressors_of
-from jaxlik.fitting.results import in_sample_criterion
+from jaxlik.fitting.results.covariances import regressors_of
+from jaxlik.fitting.results.fits_base import in_sample_criterion
 from jaxlik.inference.matching import match
 from jaxlik.render import Note, Report, Rounded, Table
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax.scipy import special, stats
 
-from jaxlik.engine.derivatives import Terms
-from jaxlik.engine.likelihood import Block, Likelihood, Tile
-from jaxlik.engine.program import trace
-from jaxlik.engine.rewrite import improved, linear_predictors
+from jaxlik.engine.passes.derivatives import Terms
+from jaxlik.engine.passes.likelihood import Block, Likelihood, Tile
+from jaxlik.engine.trace.program import trace
+from jaxlik.engine.trace.rewrite import improved, linear_predictors
 
 exp, expit = jnp.exp, special.expit
 

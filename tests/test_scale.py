@@ -14,7 +14,7 @@ import pytest
 import scipy.sparse
 
 import jaxlik as jl
-from jaxlik.data import stream
+from jaxlik.data.files import stream
 
 MODEL = jl.families.poisson("y ~ x + f + C(rare) + offset(np.log(time))")
 
@@ -153,7 +153,7 @@ WORKER = """
 address, number = os.environ["JAXLIK_TEST_ADDRESS"], int(os.environ["JAXLIK_TEST_PROCESS"])
 jax.distributed.initialize(address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate")
 import test_scale, jaxlik as jl
-from jaxlik.data.parquet import ParquetSource
+from jaxlik.data.files.parquet import ParquetSource
 report = test_scale.answers({folder!r})
 report["files"] = [piece.path for piece in ParquetSource.open({folder!r}).pieces]
 try:

@@ -10,7 +10,7 @@ import jax
 
 from jaxlik.cli.models import FAMILIES, example_of
 from jaxlik.cli.terminal import print_json, show
-from jaxlik.engine.cache import default_folder
+from jaxlik.engine.runtime.cache import default_folder
 from jaxlik.model.density import SUPPORTS, arguments_of
 from jaxlik.render import Note, Report, Table
 

@@ -9,9 +9,9 @@ from jaxlik.cli.config import Predict, Test
 from jaxlik.cli.sections import has_winner
 from jaxlik.cli.usercode import call
 from jaxlik.errors import DataWarning, InputError, warn
-from jaxlik.fitting.fits import Fit, Fits
-from jaxlik.fitting.methods.answers import Estimate
-from jaxlik.fitting.methods.observed import response_levels
+from jaxlik.fitting.results.answers import Estimate
+from jaxlik.fitting.results.fits import Fit, Fits
+from jaxlik.fitting.results.observed import response_levels
 from jaxlik.inference.significance import adjusted
 from jaxlik.selection.result import Selection
 

@@ -16,7 +16,7 @@ from jaxlik.cli.job import carry_out
 from jaxlik.cli.output import check_files, deliver
 from jaxlik.cli.terminal import SPELLINGS, note, say
 from jaxlik.cli.usercode import UserCode
-from jaxlik.engine.cache import use_cache
+from jaxlik.engine.runtime.cache import use_cache
 from jaxlik.errors import DataWarning, FitWarning, InputError
 
 SUCCESS, BAD_INPUT, UNTRUSTWORTHY = 0, 2, 3

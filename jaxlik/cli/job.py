@@ -18,8 +18,8 @@ from jaxlik.data.binding import settled
 from jaxlik.data.tables import Table
 from jaxlik.errors import FitWarning, InputError, warn
 from jaxlik.model.families.assembly import split_formula
-from jaxlik.selection.candidates import MOST_CANDIDATES
-from jaxlik.selection.subsets import Subsets
+from jaxlik.selection.candidates.sets import MOST_CANDIDATES
+from jaxlik.selection.candidates.subsets import Subsets
 
 _LONG_JOB = 2**27  # subsets × rows
 _SEARCH = "Set `search` to look for the best subset step by step, or `max_terms` to try only small ones."

@@ -14,7 +14,7 @@ from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import arguments_of
 from jaxlik.model.families.assembly import split_formula, with_options
 from jaxlik.model.model import Model
-from jaxlik.selection.candidates import CandidateSet, named_sets
+from jaxlik.selection.candidates.sets import CandidateSet, named_sets
 
 Candidates = dict[str, Model | CandidateSet]
 FAMILIES: dict[str, Callable[..., Model]] = {name: getattr(jl.families, name) for name in jl.families.__all__}

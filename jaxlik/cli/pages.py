@@ -14,7 +14,7 @@ from typing import Any
 from jaxlik.cli.sections import sections_of
 from jaxlik.data.export import check_writable, write_atomically
 from jaxlik.errors import InputError
-from jaxlik.fitting.fits import Fit, Fits
+from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.render import Displayed, Note, cell
 from jaxlik.selection.result import Selection
 from jaxlik.study.results import Study

@@ -5,11 +5,11 @@ from typing import Any
 
 from jaxlik.data.tables import is_pandas
 from jaxlik.errors import InputError
-from jaxlik.fitting.fits import Fit, Fits
+from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.render import Displayed, Note, Report, Table
-from jaxlik.selection.certificate import Certificate
 from jaxlik.selection.display import IGNORES_SELECTION
 from jaxlik.selection.labels import beside_first
+from jaxlik.selection.oracle.certificate import Certificate
 from jaxlik.selection.result import Selection
 from jaxlik.study.results import Study
 

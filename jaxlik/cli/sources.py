@@ -11,7 +11,7 @@ from jaxlik.cli.config import Config, Predict
 from jaxlik.cli.usercode import UserCode, call
 from jaxlik.data.binding import settled, variables_of
 from jaxlik.data.encoders import Expression
-from jaxlik.data.files import read_table
+from jaxlik.data.files.reading import read_table
 from jaxlik.data.tables import Column, Table
 from jaxlik.errors import InputError
 from jaxlik.model.model import Model

@@ -13,7 +13,7 @@ import numpy as np
 from jaxlik.data import formulas
 from jaxlik.data.dataset import Dataset, Part, Sampling, read_dataset
 from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression
-from jaxlik.data.files import EXTENSIONS
+from jaxlik.data.files.reading import EXTENSIONS
 from jaxlik.data.tables import Column, Table, as_factor, is_all_finite
 from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import arguments_of, call
@@ -60,7 +60,10 @@ def variables_of(model: Model, names: Collection[str]) -> list[str]:
 def prepare(models: Iterable[Model], data: Any, sampling: Sampling) -> tuple[list[Model], Dataset]:
     """The settled models, and the rows that are complete for all of them."""
     if isinstance(data, str | os.PathLike):
-        from jaxlik.data import parquet, stream  # these load pyarrow
+        from jaxlik.data.files import (
+            parquet,
+            stream,  # these load pyarrow
+        )
 
         if not Path(data).expanduser().is_dir() and Path(data).suffix.lower() in set(EXTENSIONS) - {".parquet"}:
             raise InputError(f"Only Parquet is read in place. Pass jl.read_table({str(data)!r}) instead.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data.tables import MOST_COPIED, Column, Table, as_factor, as_frame, is_all_finite, is_pandas, widened
-from jaxlik.engine.backend import as_run
+from jaxlik.engine.runtime.backend import as_run
 from jaxlik.errors import DataWarning, InputError, did_you_mean, listing, warn
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlik.data import formulas
 from jaxlik.data.tables import Column, as_column, as_factor, widened
-from jaxlik.engine.memory import require_memory
+from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError, did_you_mean, listing
 
 Columns = Mapping[str, Column]

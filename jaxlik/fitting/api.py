@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxlik.data.binding import Binding, prepare, require_no_order
 from jaxlik.data.dataset import Dataset, Sampling
-from jaxlik.engine.backend import Backend, DeviceChoice
-from jaxlik.engine.descent import Descent
+from jaxlik.engine.runtime.backend import Backend, DeviceChoice
+from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.fits import Fit, Fits
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.messages import batch_message
 from jaxlik.fitting.penalties import as_penalty
+from jaxlik.fitting.results.fits import Fit, Fits
+from jaxlik.fitting.results.messages import batch_message
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.fitting.starts import read_init
 from jaxlik.model.model import Model

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.backend import Backend, take
-from jaxlik.engine.derivatives import is_forward, local_derivatives
-from jaxlik.engine.descent import Descent
-from jaxlik.engine.rows import Tiling, grid_tiling, group_tiling
+from jaxlik.engine.passes.derivatives import is_forward, local_derivatives
+from jaxlik.engine.passes.rows import Tiling, grid_tiling, group_tiling
+from jaxlik.engine.runtime.backend import Backend, take
+from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
 

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.data.binding import prepare
-from jaxlik.engine.derivatives import Terms
-from jaxlik.engine.implicit import maximiser, moving_root
-from jaxlik.engine.likelihood import Sums, Tile
-from jaxlik.engine.problem import penalised
-from jaxlik.engine.program import Array
-from jaxlik.engine.solver import Status
-from jaxlik.engine.sums import Order, tile_sums, unpack
+from jaxlik.engine.passes.derivatives import Terms
+from jaxlik.engine.passes.likelihood import Sums, Tile
+from jaxlik.engine.passes.problem import penalised
+from jaxlik.engine.passes.sums import Order, tile_sums, unpack
+from jaxlik.engine.solve.driver import Status
+from jaxlik.engine.solve.implicit import maximiser, moving_root
+from jaxlik.engine.trace.program import Array
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Penalty, computing
-from jaxlik.fitting.ground import Ground
-from jaxlik.fitting.messages import STATUS_NAMES
+from jaxlik.fitting.objective import Ground
 from jaxlik.fitting.penalties import penalty_value
+from jaxlik.fitting.results.messages import STATUS_NAMES
 from jaxlik.fitting.search import Search
 from jaxlik.fitting.starts import Starts
 from jaxlik.model.density import arguments_of

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.data.binding import Binding
-from jaxlik.engine.derivatives import Terms, matmul
 from jaxlik.engine.linalg import Array
-from jaxlik.engine.memory import require_memory
-from jaxlik.engine.problem import Members, Problem
-from jaxlik.engine.rows import Rows
+from jaxlik.engine.passes.derivatives import Terms, matmul
+from jaxlik.engine.passes.problem import Members, Problem
+from jaxlik.engine.passes.rows import Rows
+from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch, computing
 from jaxlik.fitting.layout import Layout

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine import matrix_free
-from jaxlik.engine.descent import Descent, Loss, Whole, descend, value_and_gradient
-from jaxlik.engine.matrix_free import Curvature
-from jaxlik.engine.problem import Members, Problem
-from jaxlik.engine.rows import Rows, Tiling
-from jaxlik.engine.solver import Status
+from jaxlik.engine.passes.problem import Members, Problem
+from jaxlik.engine.passes.rows import Rows, Tiling
+from jaxlik.engine.solve import matrix_free
+from jaxlik.engine.solve.descent import Descent, Loss, Whole, descend, value_and_gradient
+from jaxlik.engine.solve.driver import Status
+from jaxlik.engine.solve.matrix_free import Curvature
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.inference import meat

@@ -14,8 +14,8 @@ import numpy as np
 from jaxlik.data.binding import Binding, Inputs
 from jaxlik.data.encoders import Design
 from jaxlik.data.tables import widened
-from jaxlik.engine.likelihood import Block, Likelihood
-from jaxlik.engine.rows import Sample
+from jaxlik.engine.passes.likelihood import Block, Likelihood
+from jaxlik.engine.passes.rows import Sample
 from jaxlik.fitting.tracing import Query, RowSpec, Traced, traced
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jaxlik.engine.program import Array, Program, flatten
-from jaxlik.engine.rewrite import improved
+from jaxlik.engine.trace.program import Array, Program, flatten
+from jaxlik.engine.trace.rewrite import improved
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Penalty
 from jaxlik.fitting.layout import Layout

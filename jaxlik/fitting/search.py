@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine import linalg, steps
-from jaxlik.engine.backend import take
-from jaxlik.engine.descent import Descent, Loss, Whole, descend
-from jaxlik.engine.problem import Problem
-from jaxlik.engine.rewrite import has_fast_form
-from jaxlik.engine.solver import Maximum, Status, assign, maximise, members_of, pilot
-from jaxlik.engine.sums import Order
+from jaxlik.engine import linalg
+from jaxlik.engine.passes.problem import Problem
+from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.runtime.backend import take
+from jaxlik.engine.solve import steps
+from jaxlik.engine.solve.descent import Descent, Loss, Whole, descend
+from jaxlik.engine.solve.driver import Maximum, Status, assign, maximise, members_of, pilot
+from jaxlik.engine.trace.rewrite import has_fast_form
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.ground import Chart
+from jaxlik.fitting.objective import Coordinates
 from jaxlik.fitting.starts import Starts
 
 _SAME_MAXIMUM = 1e-3
@@ -30,10 +31,10 @@ class Search:
     batch: Batch
     starts: Starts
     problem: Problem
-    chart: Chart
+    coordinates: Coordinates
 
     def take(self, index: np.ndarray) -> "Search":
-        return Search(self.batch.take(index), self.starts, self.problem.take(index), take(self.chart, index))
+        return Search(self.batch.take(index), self.starts, self.problem.take(index), take(self.coordinates, index))
 
     def run(self) -> tuple[Maximum, np.ndarray, np.ndarray]:
         """The maxima, how many distinct ones each member met, and which needed gammaln of a negative number."""
@@ -68,7 +69,7 @@ class Search:
             descend(loss, Whole.of(problem, member), start, descent, self.batch.seed, problem.on_pass)
             for member, start in enumerate(self.first_start())
         ]
-        return np.array(ends) * self.chart.is_free
+        return np.array(ends) * self.coordinates.is_free
 
     def _exact(self) -> "Search":
         likelihood = replace(self.batch.layout, is_fast=False).likelihood
@@ -80,12 +81,12 @@ class Search:
         theta = self.starts.for_members(theta, self.problem.source, self.batch.init)
         theta = theta if members.origin is None else theta - members.origin
         phi = linalg.apply(None if members.basis is None else linalg.transpose(members.basis), theta)
-        return np.where(self.chart.is_free, phi, 0.0)
+        return np.where(self.coordinates.is_free, phi, 0.0)
 
     def first_start(self) -> np.ndarray:
         batch = self.batch
         if batch.start is not None:
-            return self.chart.phi(np.broadcast_to(batch.start, (len(batch), batch.layout.size)))
+            return self.coordinates.phi(np.broadcast_to(batch.start, (len(batch), batch.layout.size)))
         if self.starts.own is not None:
             return self._phi(self.starts.own)
         return self._best_of(self.starts.generic(batch.init), (self._thinned or self.problem).rough)
@@ -105,7 +106,7 @@ class Search:
     @cached_property
     def is_whole(self) -> np.ndarray:
         """(m or 1, P): the coordinates that are all there is to a log or logit value."""
-        layout, is_free = self.batch.layout, self.chart.is_free
+        layout, is_free = self.batch.layout, self.coordinates.is_free
         is_whole = np.broadcast_to(layout.likelihood.saturates, is_free.shape).copy()
         for design, start, stop in layout.likelihood.locals:
             if design is not None:
@@ -144,14 +145,14 @@ class Search:
         """Each subset's maximum in the quadratic approximation to the model that holds them all."""
         ground = self.starts.ground
         batch = replace(self.batch, source=ground.sources[sources], keep=keep.any(axis=0)[None])
-        problem, chart = ground.pose(batch, self.problem.is_large)
+        problem, coordinates = ground.pose(batch, self.problem.is_large)
         problem = replace(problem, is_lingering=problem.is_large)
-        full = Search(batch, self.starts, problem, chart)
+        full = Search(batch, self.starts, problem, coordinates)
         approach, top = pilot(problem, full.first_start(), order_of(batch))
         is_sound = (approach.verdict == steps.Verdict.CONVERGED)[owner]
         if not is_sound.any():
             return None
-        curvature = np.where(linalg.outer(chart.is_free, chart.is_free), approach.information, 0.0)
+        curvature = np.where(linalg.outer(coordinates.is_free, coordinates.is_free), approach.information, 0.0)
         information = take(linalg.congruence(problem.members.basis, curvature), owner)
         slope = linalg.apply(information, problem.members.theta(top)[owner])
         sums = self.problem.members.project(steps.Sums(np.zeros(len(owner)), slope, information, None, None))
@@ -176,7 +177,7 @@ class Search:
         reach = np.resize([0.5, 1.0, 2.0, 4.0, 8.0], copies)[:, None] * unit[:, None]
         reach[:, 4::5] = np.maximum(reach[:, 4::5], np.abs(start[:, None]))
         reach = np.where(likelihood.saturates, unit[:, None], reach)
-        points = start[:, None] + noise * reach * self.chart.is_free[:, None]
+        points = start[:, None] + noise * reach * self.coordinates.is_free[:, None]
 
         owner = np.repeat(np.arange(count), copies)
         found = maximise(

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import as_run, take
-from jaxlik.engine.memory import require_memory
-from jaxlik.engine.problem import Problem
-from jaxlik.engine.solver import Maximum, Status, assign
-from jaxlik.engine.sums import Order
-from jaxlik.engine.threads import one_blas_thread
-from jaxlik.engine.whiten import ALIASED
+from jaxlik.engine.passes.problem import Problem
+from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.passes.whiten import ALIASED
+from jaxlik.engine.runtime.backend import as_run, take
+from jaxlik.engine.runtime.memory import require_memory
+from jaxlik.engine.runtime.progress import Progress
+from jaxlik.engine.runtime.threads import one_blas_thread
+from jaxlik.engine.solve.driver import Maximum, Status, assign
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch, computing
-from jaxlik.fitting.ground import Chart, Ground
 from jaxlik.fitting.large import solve_member
-from jaxlik.fitting.progress import Progress
+from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.objective import Coordinates, Ground
 from jaxlik.fitting.search import Search, order_of
 from jaxlik.fitting.starts import Starts
-from jaxlik.fitting.summit import Summit
 
 
 class Outcome(NamedTuple):
@@ -61,7 +61,7 @@ class Solution:
     batch: Batch
     outcome: Outcome
     faults: dict[int, str]  # why a source's data cannot be used
-    kept: list[Summit] | None = field(default=None, repr=False)  # if they are small enough to keep
+    kept: list[Maxima] | None = field(default=None, repr=False)  # if they are small enough to keep
 
     def __len__(self) -> int:
         return len(self.batch)
@@ -72,7 +72,7 @@ class Solution:
     def take(self, index: np.ndarray) -> "Solution":
         return Solution(self.batch.take(index), Outcome(*(one[index] for one in self.outcome)), self.faults)
 
-    def summits(self) -> Iterator[Summit]:
+    def all_maxima(self) -> Iterator[Maxima]:
         """The members that have usable data, a chunk at a time. Call it under `computing`."""
         if self.kept is not None:
             yield from self.kept
@@ -82,23 +82,23 @@ class Solution:
             raise batch.no_matrices()
         if outcome.needs_exact.any():
             batch = replace(batch, layout=replace(batch.layout, is_fast=False))
-        for index, part, _, problem, chart in _posed(batch, None):
-            phi, at_edge, status = chart.phi(outcome.beta[index]), outcome.at_edge[index], outcome.status[index]
-            held = replace(problem, members=problem.members._replace(free=chart.is_free & ~at_edge))
-            summit = Summit(
-                part, index, problem, chart, _at(held, phi, status, at_edge, order_of(batch)), outcome.n[index]
+        for index, part, _, problem, coordinates in _posed(batch, None):
+            phi, at_edge, status = coordinates.phi(outcome.beta[index]), outcome.at_edge[index], outcome.status[index]
+            held = replace(problem, members=problem.members._replace(free=coordinates.is_free & ~at_edge))
+            maxima = Maxima(
+                part, index, problem, coordinates, _at(held, phi, status, at_edge, order_of(batch)), outcome.n[index]
             )
-            change = np.abs(summit.maximum.value + summit.penalty[0] - outcome.loglik[index])
-            if (summit.is_ranked & ~(change <= 1e-4 + 1e-9 * np.abs(outcome.loglik[index]))).any():
+            change = np.abs(maxima.maximum.value + maxima.penalty[0] - outcome.loglik[index])
+            if (maxima.is_ranked & ~(change <= 1e-4 + 1e-9 * np.abs(outcome.loglik[index]))).any():
                 raise InputError("The data, or a value that the density reads, have changed since the fit. Fit again.")
-            yield summit
+            yield maxima
 
     def require_same_density(self) -> None:
         """Refuse to go on if a value that the density reads from outside has changed the likelihood."""
         layout = replace(self.batch.layout)
         with computing(self.batch.backend):
             if layout.traced is not self.batch.layout.traced and not self.batch.is_matrix_free:
-                for _ in replace(self, batch=replace(self.batch, layout=layout), kept=None).summits():
+                for _ in replace(self, batch=replace(self.batch, layout=layout), kept=None).all_maxima():
                     pass
 
     def with_leave_one_out(self, wanted: np.ndarray) -> np.ndarray:
@@ -109,9 +109,9 @@ class Solution:
             due = np.flatnonzero(is_due)
             solution, position = (self, np.arange(len(self))) if self.kept or is_due.all() else (self.take(due), due)
             with computing(self.batch.backend):
-                for summit in solution.summits():
-                    members = position[summit.index]
-                    outcome.is_leveraged[members], outcome.loo_charge[members] = summit.leave_one_out()
+                for maxima in solution.all_maxima():
+                    members = position[maxima.index]
+                    outcome.is_leveraged[members], outcome.loo_charge[members] = maxima.leave_one_out()
         return outcome.loo_charge
 
 
@@ -124,7 +124,7 @@ def _at(problem: Problem, phi: np.ndarray, status: np.ndarray, at_edge: np.ndarr
     return Maximum(phi, status, value, information, meat, peak, at_edge, np.zeros_like(phi))
 
 
-def _posed(batch: Batch, record: Solution | None) -> Iterator[tuple[np.ndarray, Batch, Starts, Problem, Chart]]:
+def _posed(batch: Batch, record: Solution | None) -> Iterator[tuple[np.ndarray, Batch, Starts, Problem, Coordinates]]:
     """Each chunk's usable members. The others are noted in `record`."""
     starts = None
     for index in batch.chunks():
@@ -138,17 +138,22 @@ def _posed(batch: Batch, record: Solution | None) -> Iterator[tuple[np.ndarray, 
             starts = None  # frees the last chunk's rows first
             starts = Starts(Ground.of(part, batch.tiling, batch.is_ragged))
         ground = starts.ground
-        problem, chart = ground.pose(part, batch.is_large)
+        problem, coordinates = ground.pose(part, batch.is_large)
         if record is not None:
             record.faults.update({int(ground.sources[i]): text for i, text in ground.inputs.faults.items()})
             record.outcome.n[index] = ground.sizes[problem.source]
-            record.outcome.is_active[index] = chart.is_active
+            record.outcome.is_active[index] = coordinates.is_active
         if ground.inputs.faults:
             usable = np.flatnonzero(~np.isin(problem.source, list(ground.inputs.faults)))
             if not len(usable):
                 continue
-            index, part, problem, chart = index[usable], part.take(usable), problem.take(usable), take(chart, usable)
-        yield index, part, starts, problem, chart
+            index, part, problem, coordinates = (
+                index[usable],
+                part.take(usable),
+                problem.take(usable),
+                take(coordinates, usable),
+            )
+        yield index, part, starts, problem, coordinates
 
 
 def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) -> Solution:
@@ -159,10 +164,10 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
     with computing(batch.backend), blas, progress or Progress(len(batch)) as progress:
         if batch.is_matrix_free:
             return _solve_without_matrices(solution, progress)
-        for index, part, starts, problem, chart in _posed(batch, solution):
+        for index, part, starts, problem, coordinates in _posed(batch, solution):
             problem = replace(problem, on_pass=progress.refresh)
             if batch.layout.size:
-                maximum, outcome.maxima[index], needs_exact = Search(part, starts, problem, chart).run()
+                maximum, outcome.maxima[index], needs_exact = Search(part, starts, problem, coordinates).run()
                 outcome.needs_exact[index] = needs_exact
             else:
                 none = np.zeros((len(index), 0))
@@ -170,9 +175,9 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
                 maximum.status[~np.isfinite(maximum.value)] = Status.INVALID
             if outcome.needs_exact[index].any():
                 problem = replace(problem, likelihood=replace(batch.layout, is_fast=False).likelihood)
-            summit = Summit(part, index, problem, chart, maximum, outcome.n[index])
-            _record(outcome, summit, take(starts.ground.upper, problem.source))
-            kept = [summit.without_progress()] if keep and not done else []
+            maxima = Maxima(part, index, problem, coordinates, maximum, outcome.n[index])
+            _record(outcome, maxima, take(starts.ground.upper, problem.source))
+            kept = [maxima.without_progress()] if keep and not done else []
             done += len(index)
             progress.advance(len(index))
         progress.advance(len(batch) - done)
@@ -190,40 +195,40 @@ def _solve_without_matrices(solution: Solution, progress: Progress) -> Solution:
     return solution
 
 
-def _record(outcome: Outcome, summit: Summit, upper: np.ndarray | None) -> None:
-    maximum, chart, index = summit.maximum, summit.chart, summit.index
-    is_aliased = np.broadcast_to(chart.is_active & ~chart.is_free, maximum.position.shape)
+def _record(outcome: Outcome, maxima: Maxima, upper: np.ndarray | None) -> None:
+    maximum, coordinates, index = maxima.maximum, maxima.coordinates, maxima.index
+    is_aliased = np.broadcast_to(coordinates.is_active & ~coordinates.is_free, maximum.position.shape)
     maximum.status[is_aliased.any(axis=1) & (maximum.status != Status.INVALID)] = Status.SINGULAR
-    (meat, clusters), spread = summit.default_meat, summit.spread
-    trace = np.where(summit.is_ranked, linalg.diagonal(meat).sum(axis=1) + maximum.at_edge.sum(axis=1), np.nan)
+    (meat, clusters), spread = maxima.default_meat, maxima.spread
+    trace = np.where(maxima.is_ranked, linalg.diagonal(meat).sum(axis=1) + maximum.at_edge.sum(axis=1), np.nan)
     # Rounding can leave a variance that is truly 0 just below it.
     variance = np.maximum((linalg.product(spread, meat) * spread).sum(axis=2), 0.0)
-    loglik = np.where(maximum.status == Status.INVALID, np.nan, maximum.value + summit.penalty[0])
-    fields = maximum.status, summit.beta, loglik, None, trace, variance, (spread * spread).sum(axis=2), None
+    loglik = np.where(maximum.status == Status.INVALID, np.nan, maximum.value + maxima.penalty[0])
+    fields = maximum.status, maxima.beta, loglik, None, trace, variance, (spread * spread).sum(axis=2), None
     where = as_run(index)
     assign(outcome[:12], where, (*fields, is_aliased, maximum.at_edge, None, clusters))  # type: ignore[arg-type]
     troubled = np.flatnonzero(maximum.status)
     if len(troubled):
         outcome.blame[index[troubled]] = _blame(
-            take(chart, troubled), take(upper, troubled), maximum.direction[troubled]
+            take(coordinates, troubled), take(upper, troubled), maximum.direction[troubled]
         )
-    if summit.batch.checks_leverage and len(doubtful := np.flatnonzero(summit.may_be_leveraged())):
-        outcome.is_leveraged[index[doubtful]], outcome.loo_charge[index[doubtful]] = summit.take(
+    if maxima.batch.checks_leverage and len(doubtful := np.flatnonzero(maxima.may_be_leveraged())):
+        outcome.is_leveraged[index[doubtful]], outcome.loo_charge[index[doubtful]] = maxima.take(
             doubtful
         ).leave_one_out()
 
 
-def _blame(chart: Chart, upper: np.ndarray | None, direction: np.ndarray) -> np.ndarray:
+def _blame(coordinates: Coordinates, upper: np.ndarray | None, direction: np.ndarray) -> np.ndarray:
     """The coordinates of β that account for a direction in φ, or else for the aliased columns."""
     norms = 1.0 if upper is None else np.sqrt((upper * upper).sum(axis=1))
-    is_aliased = np.broadcast_to(chart.is_active & ~chart.is_free, direction.shape)
-    change = linalg.apply(chart.forward, np.nan_to_num(direction * chart.is_free)) * norms
+    is_aliased = np.broadcast_to(coordinates.is_active & ~coordinates.is_free, direction.shape)
+    change = linalg.apply(coordinates.forward, np.nan_to_num(direction * coordinates.is_free)) * norms
     blame = np.sign(change) * (np.abs(change) >= 0.1 * np.abs(change).max(axis=1, keepdims=True))
     partners = is_aliased
     if upper is not None:
         # Each aliased column is a combination of earlier ones, with these weights.
         mix = is_aliased * (1.5 + np.cos(np.arange(direction.shape[1]))) / np.where(norms > 0, norms, 1.0)
         partners = is_aliased | (
-            np.abs(linalg.apply(chart.forward, linalg.apply(chart.backward, mix)) * norms) > ALIASED**0.5
+            np.abs(linalg.apply(coordinates.forward, linalg.apply(coordinates.backward, mix)) * norms) > ALIASED**0.5
         )
     return np.where(is_aliased.any(axis=1, keepdims=True), partners, blame)

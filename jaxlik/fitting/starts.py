@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxlik.data.dataset import Part
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import take
-from jaxlik.engine.whiten import pseudo_invert
+from jaxlik.engine.passes.whiten import pseudo_invert
+from jaxlik.engine.runtime.backend import take
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Init
-from jaxlik.fitting.ground import Ground
 from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.objective import Ground
 from jaxlik.model.density import arguments_of, call
 from jaxlik.model.links import Covariance, Elementwise, Ordered
 from jaxlik.model.parameters import Parameter

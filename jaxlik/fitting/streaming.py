@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.backend import Backend
-from jaxlik.engine.likelihood import Tile
-from jaxlik.engine.processes import add_up
-from jaxlik.engine.rows import Rows, Sample, Tiling, cut_grid
-from jaxlik.engine.whiten import gram, triangle
+from jaxlik.engine.passes.likelihood import Tile
+from jaxlik.engine.passes.rows import Rows, Sample, Tiling, cut_grid
+from jaxlik.engine.passes.whiten import gram, triangle
+from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.processes import add_up
 from jaxlik.fitting.layout import Layout
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax.extend import source_info_util
 
 from jaxlik.data.tables import widened
-from jaxlik.engine.program import Array, Program, equations, flatten
-from jaxlik.engine.rewrite import improved, linear_predictors
+from jaxlik.engine.trace.indices import index_ranges
+from jaxlik.engine.trace.program import Array, Program, equations, flatten
+from jaxlik.engine.trace.rewrite import improved, linear_predictors
 from jaxlik.errors import InputError
 from jaxlik.fitting.closures import LIBRARIES, fingerprint, outside_values
-from jaxlik.fitting.indices import index_ranges
 from jaxlik.model.density import Function, call
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model

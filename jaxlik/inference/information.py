@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import chdtrc
 
 from jaxlik.engine import linalg
-from jaxlik.engine.derivatives import Terms, matmul
 from jaxlik.engine.linalg import Array
+from jaxlik.engine.passes.derivatives import Terms, matmul
 from jaxlik.inference.meat import whitener
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine import linalg, tiny
-from jaxlik.engine.derivatives import Terms, matmul
-from jaxlik.engine.likelihood import Likelihood
+from jaxlik.engine import entrywise, linalg
+from jaxlik.engine.entrywise import Matrix
 from jaxlik.engine.linalg import Array, namespace, transpose
+from jaxlik.engine.passes.derivatives import Terms, matmul
+from jaxlik.engine.passes.likelihood import Likelihood
 from jaxlik.engine.special.vectorised import together
-from jaxlik.engine.tiny import Matrix
 
 HIGH_LEVERAGE = 0.2  # above this, TIC charges too little
 SOLE_SUPPORT = 0.95
@@ -33,7 +33,8 @@ class Units(NamedTuple):
     def of(cls, information: np.ndarray, scores: np.ndarray | None = None) -> "Units":
         """From (k, q, q) informations and (k, q) scores."""
         return cls(
-            *tiny.eigen(tiny.unstacked(information)), None if scores is None else tiny.unstacked(scores[..., None])
+            *entrywise.eigen(entrywise.unstacked(information)),
+            None if scores is None else entrywise.unstacked(scores[..., None]),
         )
 
     def leverage_and_charge(self) -> tuple[Array, Array]:
@@ -41,8 +42,8 @@ class Units(NamedTuple):
             rest = namespace(share).maximum(1 - share, 1 - SOLE_SUPPORT)
             return (loading / rest) ** 2 * (2 * rest + share) + 2 * (share > SOLE_SUPPORT)
 
-        charges = tiny.each(charge, self.shares, transpose(self.axes) @ self.scores)
-        return tiny.largest(self.shares), charges.sum(axis=(-2, -1))
+        charges = entrywise.each(charge, self.shares, transpose(self.axes) @ self.scores)
+        return entrywise.largest(self.shares), charges.sum(axis=(-2, -1))
 
     def deletion_step(self) -> Matrix:
         """(1 − I)⁻¹u. It is 0 along a direction that nothing else identifies."""
@@ -51,11 +52,11 @@ class Units(NamedTuple):
             is_lost = abs(1 - share) < _LOST
             return loading * ~is_lost / namespace(share).where(is_lost, 1.0, 1 - share)
 
-        return self.axes @ tiny.each(step, self.shares, transpose(self.axes) @ self.scores)
+        return self.axes @ entrywise.each(step, self.shares, transpose(self.axes) @ self.scores)
 
     def sole_directions(self) -> Matrix:
         """As columns, the directions that rest on this row or cluster alone. The other columns are 0."""
-        return tiny.each(lambda axis, share: axis * (share > SOLE_SUPPORT), self.axes, transpose(self.shares))
+        return entrywise.each(lambda axis, share: axis * (share > SOLE_SUPPORT), self.axes, transpose(self.shares))
 
 
 class _Local(NamedTuple):
@@ -68,10 +69,10 @@ class _Local(NamedTuple):
     @classmethod
     def of(cls, terms: Terms, covariance: Array) -> "_Local":
         weight = 1.0 if terms.tile.weight is None else terms.tile.weight[..., None, None]
-        root = tiny.cholesky(tiny.unstacked(terms.local_covariance(covariance)))
-        gradient = tiny.unstacked(terms.local_gradient()[..., None] * weight)
-        pull = tiny.unstacked(terms.local_information() * weight) @ root
-        return cls(Units(*tiny.eigen(transpose(root) @ pull), transpose(root) @ gradient), gradient, pull)
+        root = entrywise.cholesky(entrywise.unstacked(terms.local_covariance(covariance)))
+        gradient = entrywise.unstacked(terms.local_gradient()[..., None] * weight)
+        pull = entrywise.unstacked(terms.local_information() * weight) @ root
+        return cls(Units(*entrywise.eigen(transpose(root) @ pull), transpose(root) @ gradient), gradient, pull)
 
 
 def of_rows(terms: Terms, covariance: Array) -> tuple[Array, Array]:
@@ -89,7 +90,7 @@ def counted_leverages(terms: Terms, covariance: Array) -> tuple[Array, Array]:
 def _summed_outer(terms: Terms, local: Matrix) -> Array:
     """(m, P²): the outer products in θ of the columns of each row's local derivatives, added up."""
     count = terms.tile.count[..., None, None]
-    vectors = terms.spread(tiny.stacked(transpose(local)))
+    vectors = terms.spread(entrywise.stacked(transpose(local)))
     vectors = jnp.where(count > 0, vectors * jnp.sqrt(count), 0.0).reshape(len(vectors), -1, vectors.shape[-1])
     return matmul(transpose(vectors), vectors).reshape(len(vectors), -1)
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.fitting.fits import Fits
+from jaxlik.fitting.results.fits import Fits
+from jaxlik.selection.candidates.subsets import coordinates_of
 from jaxlik.selection.lineup import Lineup
 from jaxlik.selection.losses import BLOCK
 from jaxlik.selection.ranking import Ranking
-from jaxlik.selection.subsets import coordinates_of
 
 _NEGLIGIBLE = 1e-9  # the most weight that a source's prediction leaves out
 

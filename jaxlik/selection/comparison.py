@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError
-from jaxlik.fitting.prediction import check_whole
+from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
 from jaxlik.selection.lineup import Field

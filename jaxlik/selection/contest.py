@@ -8,13 +8,13 @@ import numpy as np
 
 from jaxlik.data.binding import prepare
 from jaxlik.data.dataset import Dataset
+from jaxlik.engine.runtime.progress import Progress
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch, Init
-from jaxlik.fitting.progress import Progress
 from jaxlik.fitting.solve import solve
 from jaxlik.model.model import Model
-from jaxlik.selection.candidates import Choices, named_sets
+from jaxlik.selection.candidates.sets import Choices, named_sets
 from jaxlik.selection.comparable import check_comparable
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lineup import Field, Lineup

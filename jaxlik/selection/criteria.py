@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.methods.covariances import regressors_of, why_not
-from jaxlik.fitting.prediction import check_whole
-from jaxlik.fitting.results import criterion as of_solution
-from jaxlik.fitting.results import in_sample_criterion
+from jaxlik.fitting.results.covariances import regressors_of, why_not
+from jaxlik.fitting.results.fits_base import criterion as of_solution
+from jaxlik.fitting.results.fits_base import in_sample_criterion
+from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.selection.lineup import Field, Lineup
 from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses

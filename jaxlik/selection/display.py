@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.solver import Status
-from jaxlik.fitting.fits import Fits
-from jaxlik.fitting.messages import STATUS_NAMES
-from jaxlik.fitting.prediction import check_whole
+from jaxlik.engine.solve.driver import Status
+from jaxlik.fitting.results.fits import Fits
+from jaxlik.fitting.results.messages import STATUS_NAMES
+from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.render import Displayed, Note, Report, Rounded, Table
 from jaxlik.selection.criteria import TITLES
 from jaxlik.selection.ranking import Ranking

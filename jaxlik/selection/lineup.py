@@ -10,15 +10,15 @@ import numpy as np
 
 from jaxlik.data.binding import Binding
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.backend import take
-from jaxlik.engine.memory import require_memory
-from jaxlik.engine.solver import Status
+from jaxlik.engine.runtime.backend import take
+from jaxlik.engine.runtime.memory import require_memory
+from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.solve import Outcome, Solution
 from jaxlik.model.model import Model
-from jaxlik.selection.candidates import MOST_CANDIDATES, Choices
+from jaxlik.selection.candidates.sets import MOST_CANDIDATES, Choices
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.backend import padded
-from jaxlik.engine.solver import Status
+from jaxlik.engine.runtime.backend import padded
+from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
-from jaxlik.fitting.results import Results
+from jaxlik.fitting.results.fits_base import Results
 from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.mass import POINTS, total_mass

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import listing
-from jaxlik.fitting.messages import STATUS_NAMES, message
+from jaxlik.fitting.results.messages import STATUS_NAMES, message
 from jaxlik.selection.criteria import Criterion, plain
 from jaxlik.selection.lineup import Field
 

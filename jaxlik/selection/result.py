@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import FitWarning, warn
-from jaxlik.fitting.fits import Fit, Fits
+from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.render import Report
 from jaxlik.selection import averaging, comparison, display, stability
 from jaxlik.selection.contest import Contest

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxlik.engine.solver import Status
-from jaxlik.fitting.progress import Progress
+from jaxlik.engine.runtime.progress import Progress
+from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.solve import solve
 from jaxlik.selection.lineup import Field, Lineup
 from jaxlik.selection.losses import losses_of

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data.dataset import Sampling
-from jaxlik.engine.backend import DeviceChoice
-from jaxlik.engine.memory import require_memory
+from jaxlik.engine.runtime.backend import DeviceChoice
+from jaxlik.engine.runtime.memory import require_memory
+from jaxlik.engine.runtime.progress import Progress
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
 from jaxlik.fitting.api import Options
-from jaxlik.fitting.methods.covariances import KINDS
-from jaxlik.fitting.progress import Progress
+from jaxlik.fitting.results.covariances import KINDS
 from jaxlik.selection.criteria import CRITERIA
 from jaxlik.study.population import Limit, find_limits
 from jaxlik.study.replicates import Cell, Plan, run

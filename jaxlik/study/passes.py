@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.problem import Members, Problem
-from jaxlik.engine.rows import Rows
-from jaxlik.engine.sums import Order
+from jaxlik.engine.passes.problem import Members, Problem
+from jaxlik.engine.passes.rows import Rows
+from jaxlik.engine.passes.sums import Order
 from jaxlik.fitting.batch import Batch, computing
 from jaxlik.fitting.layout import Layout
 

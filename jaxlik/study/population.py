@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.solver import Status
+from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.messages import STATUS_NAMES, message
+from jaxlik.fitting.results.messages import STATUS_NAMES, message
 from jaxlik.fitting.tracing import Query
-from jaxlik.selection.candidates import named_sets
+from jaxlik.selection.candidates.sets import named_sets
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.lineup import Lineup
 from jaxlik.selection.normalisation import require_normalised

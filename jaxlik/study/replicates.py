@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlik.engine.solver import Status
+from jaxlik.engine.runtime.progress import Progress
+from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.fits import Fits
-from jaxlik.fitting.methods.covariances import default_kind, why_not
-from jaxlik.fitting.progress import Progress
+from jaxlik.fitting.results.covariances import default_kind, why_not
+from jaxlik.fitting.results.fits import Fits
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lineup import Field

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.solver import Status
-from jaxlik.fitting.messages import STATUS_NAMES
+from jaxlik.engine.solve.driver import Status
+from jaxlik.fitting.results.messages import STATUS_NAMES
 from jaxlik.study.averages import Average, mean, share, variance
 from jaxlik.study.population import Limit
 from jaxlik.study.replicates import INSIDE, Cell, Record

@@ -1,0 +1,1 @@
+"""From units and tiles to sums: the value, gradient, information and meat."""

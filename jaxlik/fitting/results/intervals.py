@@ -1,0 +1,212 @@
+"""Confidence intervals for parameters and for functions of them: Wald, profile and bootstrap."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlik.errors import InputError, did_you_mean
+from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.results.answers import Bootstrap, Estimate, Profile
+from jaxlik.fitting.results.covariances import need_likelihood, variances
+from jaxlik.fitting.results.prediction import check_whole
+from jaxlik.fitting.results.quantities import Quantities, positions_of
+from jaxlik.fitting.results.resampling import Resampler
+from jaxlik.fitting.results.restricted import Refits, profile_ends
+from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, wald
+from jaxlik.fitting.results.summary import Reporting
+from jaxlik.fitting.solve import Solution
+from jaxlik.inference.intervals import check_level, critical_value, percentiles, replicate_spread
+
+_METHODS = ("wald", "profile", "bootstrap")
+_LINKS = {"identity": IDENTITY, "log": LOG, "logit": LOGIT}
+Function = Callable[[dict[str, Any]], Any]
+
+
+def _check_method(method: str) -> None:
+    if method not in _METHODS:
+        raise InputError(f"There is no interval {method!r}. {did_you_mean(method, _METHODS)}")
+
+
+class Intervals(Reporting):
+    def confint(
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        names: str | Sequence[str] | None = None,
+        kind: str | None = None,
+        replicates: int = 1000,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """(k, 2): confidence intervals, for all parameters or for the parameters and terms in `names`.
+
+        Args:
+            method: "wald" is formed on the link scale, so it respects the domain. "profile" follows the likelihood,
+                scaled for misspecification; an end that the likelihood never rules out is the edge of the domain.
+                "bootstrap" takes percentiles of refits.
+            kind: The covariance, as in `cov`; "model" gives the classical profile. For the bootstrap, its kind.
+        """
+        _check_method(method)
+        layout = self._layout
+        positions = list(range(layout.size)) if names is None else positions_of(layout, names)
+        if method == "wald" or not positions:
+            return self._out(self._wald(level, kind)[1][:, positions])
+        if method == "profile":
+            return self._out(self._estimates(Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
+        plan, chosen = Resampler.of(self._batch, kind, replicates, seed), lambda one: _estimates_of(one)[:, positions]
+        return self._out(self._percentiles(plan, chosen, len(positions), level)[..., 1:])
+
+    def _estimates(self, quantities: Quantities, level: float, kind: str | None, is_profile: bool) -> np.ndarray:
+        """(m, r, 4): the working value, its standard error, and the ends of the profile interval if that is wanted."""
+        meat, quantile = self._meat(kind), critical_value(level, self._degrees(kind))
+        if is_profile:
+            need_likelihood(self._batch, "a profile likelihood")
+
+        def found(maxima: Maxima) -> np.ndarray:
+            values, slopes = quantities.at(maxima)
+            se = np.sqrt(variances(slopes, meat(maxima)))
+            first = np.stack([values, se], axis=2)
+            if not is_profile:
+                return first
+            ends = profile_ends(maxima, quantities, se * quantile[maxima.index, None])
+            return np.concatenate([first, quantities.reported(ends)], axis=2)
+
+        size = self._layout.size + 4
+        return self._gather(
+            found, len(quantities), 4, work=len(quantities) * size * (2 * size + 24 if is_profile else 2)
+        )
+
+    def _percentiles(self, plan: Resampler, function: Callable, width: int, level: float) -> np.ndarray:
+        """(m, width, 3): the standard deviation and the interval of a function of the replicates."""
+        check_level(level)
+        degrees = plan.degrees(self._outcome.clusters)
+
+        def reduced(maxima: Maxima) -> np.ndarray:
+            values = plan.refit(maxima, function)
+            ends = percentiles(values, level, degrees[maxima.index])
+            return np.concatenate([replicate_spread(values)[:, :, None], ends], axis=2)
+
+        result = self._gather(reduced, width, 3, work=plan.work(self._layout.size + width))
+        plan.warn()
+        return result
+
+    def derive(
+        self,
+        function: Function,
+        level: float = 0.95,
+        method: str = "wald",
+        *,
+        kind: str | None = None,
+        link: str = "identity",
+        replicates: int = 1000,
+        seed: int = 0,
+    ) -> Estimate:
+        """The estimate, standard error and interval of `function(params)`, a smooth JAX function of one fit's `params`.
+
+        It may return an array. `method` and `kind` are as in `confint`, and "wald" is the delta method. Its interval
+        is symmetric on the scale of `link`: "identity", "log" or "logit". The other methods need no such choice.
+        """
+        _check_method(method)
+        if link not in _LINKS:
+            raise InputError(f"There is no link {link!r}. {did_you_mean(link, _LINKS)}")
+        quantities, scale = Quantities.of_function(self._layout, function), _LINKS[link]
+        if method == "bootstrap":
+            plan = Resampler.of(self._batch, kind, replicates, seed)
+            estimate = self._gather(lambda maxima: quantities.at(maxima)[0], len(quantities))[:, :, None]
+            rest = self._percentiles(plan, lambda one: quantities.values(one.outcome.beta), len(quantities), level)
+            found = np.concatenate([estimate, np.where(np.isnan(estimate), np.nan, rest)], axis=2)
+        else:
+            found = self._estimates(quantities, level, kind, method == "profile")
+        if link != "identity" and ((found[..., 0] < scale.low) | (found[..., 0] > scale.high)).any():
+            raise InputError(f"link={link!r} needs values between {scale.low:g} and {scale.high:g}, and these are not.")
+        if method == "wald":
+            margin = found[..., 1] * critical_value(level, self._degrees(kind))[:, None]
+            found[..., 2:] = wald(scale, found[..., 0], margin)
+        found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
+        estimate, se, lower, upper = (self._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
+        return Estimate(estimate, se, lower, upper, level, method, self._batch.is_selected)
+
+    def profile(
+        self,
+        name: str | Function,
+        values: Any = None,
+        *,
+        level: float = 0.95,
+        kind: str | None = None,
+        points: int = 21,
+    ) -> Profile:
+        """The profile likelihood of one parameter, or of a function of `params`.
+
+        It is found at `values`, or at `points` values that reach a little beyond the profile interval at `level`.
+        """
+        need_likelihood(self._batch, "a profile likelihood")
+        check_whole("points", points, 3)
+        layout, members = self._layout, len(self._solution)
+        if callable(name):
+            quantity = Quantities.of_function(layout, name)
+        else:
+            quantity = Quantities.named(layout, positions_of(layout, name), str(name))
+        if len(quantity) != 1:
+            raise InputError(f"A profile is of one number, but {quantity.label} has {len(quantity)}.")
+        grid = None if values is None else quantity.working(numbers(values, (members, -1), "values")[:, None])[:, 0]
+        points = points if grid is None else grid.shape[1]
+        meat, quantile = self._meat(kind), critical_value(level, self._degrees(kind))
+
+        def curve(maxima: Maxima) -> np.ndarray:
+            """The values, their log-likelihoods, then the estimate and the adjustment."""
+            centre, slopes = quantity.at(maxima)
+            variance, own = variances(slopes, meat(maxima)), (slopes**2).sum(axis=2)
+            margin = np.sqrt(variance) * quantile[maxima.index, None]
+            targets = _grid(maxima, quantity, centre, margin, points) if grid is None else grid[maxima.index]
+            loglik, (owner, point) = np.full(targets.shape, np.nan), np.nonzero(np.isfinite(targets) & (own > 0))
+            if len(owner):
+                loglik[owner, point] = Refits.of_each(maxima, quantity, owner, 0 * owner).at(
+                    targets[owner, point, None]
+                )[1]
+            targets, centre = (quantity.reported(one[:, None])[:, 0] for one in (targets, centre))
+            return np.concatenate([targets, loglik, centre, variance / own], axis=1)
+
+        found = self._gather(curve, 2 * points + 2, work=points * (layout.size + 8) ** 2)
+        where, loglik, (estimate, adjustment) = found[:, :points], found[:, points:-2], found[:, -2:].T
+        with np.errstate(all="ignore"):
+            statistic = np.maximum(2 * (self._outcome.loglik[:, None] - loglik), 0.0) / adjustment[:, None]
+        return Profile(quantity.label, *map(self._out, (where, loglik, statistic, estimate, adjustment, quantile**2)))
+
+    def bootstrap(self, replicates: int = 1000, kind: str | None = None, *, seed: int = 0) -> Bootstrap:
+        """Refit to redrawn data, all replicates as one batch. Warns once if some have no verified maximum.
+
+        `kind` is "rows" or "clusters", drawn with replacement, which stay valid if the model is wrong; or "parametric",
+        responses simulated from the fit. The default is "clusters" for a fit with `cluster`, and otherwise "rows".
+        """
+        plan, size = Resampler.of(self._batch, kind, replicates, seed), self._layout.size
+        estimates = self._gather(
+            lambda maxima: plan.refit(maxima, _estimates_of), replicates, size, work=plan.work(size)
+        )
+        plan.warn()
+        parts = estimates, plan.failures, plan.degrees(self._outcome.clusters)
+        return Bootstrap(self.names, plan.kind, *map(self._out, parts))
+
+
+def numbers(given: Any, shape: tuple[int, int], label: str) -> np.ndarray:
+    """(members, r) from values for all members or for each. An r of −1 takes any length."""
+    try:
+        values = np.asarray(given, float)
+        values = values[:, None] if shape[1] == 1 and values.ndim == 1 else np.atleast_2d(values)
+        if values.size:
+            return np.broadcast_to(values, (shape[0], values.shape[1] if shape[1] < 0 else shape[1]))
+    except (TypeError, ValueError):
+        pass
+    count = "a list of numbers" if shape[1] < 0 else "a number" + f", or {shape[1]} of them" * (shape[1] > 1)
+    raise InputError(f"{label} must be {count}{', for all members or for each' * (shape[0] > 1)}.")
+
+
+def _estimates_of(solution: Solution) -> np.ndarray:
+    return Reporting(solution)._estimate
+
+
+def _grid(maxima: Maxima, quantity: Quantities, centre: np.ndarray, margin: np.ndarray, points: int) -> np.ndarray:
+    """(m, points) working values, evenly spaced on each side of the estimate."""
+    reach = np.abs(profile_ends(maxima, quantity, 1.25 * margin)[:, 0] - centre)
+    reach, steps = np.where(np.isfinite(reach), reach, 3 * margin), np.linspace(-1, 1, points)
+    return centre + steps * np.where(steps < 0, reach[:, :1], reach[:, 1:])

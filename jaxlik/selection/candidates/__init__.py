@@ -1,0 +1,1 @@
+"""The sets of candidates that `select` takes."""
