@@ -1,11 +1,13 @@
-"""The exception and warnings that jaxlik raises."""
+"""The exception and warnings that jaxlik raises, and the checks of options that many functions share."""
 
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -20,6 +22,21 @@ class FitWarning(UserWarning):
 
 class DataWarning(UserWarning):
     """Rows were left out."""
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least:,} or above, not {value!r}.")
+
+
+def check_probability(name: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise InputError(f"{name} must lie strictly between 0 and 1, not {value!r}.")
+
+
+def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"There is no {what} {value!r}. {did_you_mean(value, choices)}")
 
 
 def did_you_mean(name: object, choices: Iterable[object]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice, did_you_mean
 from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.fitting.results.observed import Observed, marginal_density, observed
 from jaxlik.inference.intervals import critical_value
@@ -262,8 +262,7 @@ _STUDY_TABLES = {
 
 def study(result: Study, table: str = "coverage", *, ax: Axes | None = None) -> Axes:
     """A study's "coverage", its "criteria" or their "regret", with 95% Monte Carlo intervals."""
-    if table not in _STUDY_TABLES:
-        raise InputError(f"There is no plot of {table!r}. {did_you_mean(table, _STUDY_TABLES)}")
+    check_choice("plot of", table, _STUDY_TABLES)
     (column, series, keys, label), frame = _STUDY_TABLES[table], getattr(_need(result, Study, "study"), table)
     if frame.empty:
         raise InputError(f"This study has no {table}.")
@@ -292,8 +291,7 @@ def _need(result: Any, kind: type, plot: str) -> Any:
 
 
 def _position(fit: Fit | Fits, name: str) -> int:
-    if name not in fit.names:
-        raise InputError(f"There is no parameter {name!r}. {did_you_mean(name, fit.names)}")
+    check_choice("parameter", name, fit.names)
     return fit.names.index(name)
 
 

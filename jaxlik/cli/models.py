@@ -10,7 +10,7 @@ import jaxlik as jl
 from jaxlik.cli.config import Entry
 from jaxlik.cli.usercode import UserCode, call
 from jaxlik.data.tables import Column
-from jaxlik.errors import InputError, did_you_mean, listing
+from jaxlik.errors import InputError, check_choice, did_you_mean, listing
 from jaxlik.model.density import arguments_of
 from jaxlik.model.families.assembly import split_formula, with_options
 from jaxlik.model.model import Model
@@ -63,8 +63,7 @@ def candidates_of(entry: Entry, code: UserCode) -> Iterator[tuple[str, Model | C
 def _bases(entry: Entry, code: UserCode) -> Iterator[tuple[str, Model | CandidateSet]]:
     options = entry.given("link", "trials")
     for name in entry.family:
-        if name not in FAMILIES:
-            raise InputError(f"There is no family {name!r}. {did_you_mean(name, FAMILIES)}")
+        check_choice("family", name, FAMILIES)
         if _takes(name, "trials") and entry.trials is None:
             raise InputError(f"The family {name!r} needs `trials`: a column or a number.")
         yield name, FAMILIES[name](formula_of(entry), **{key: x for key, x in options.items() if _takes(name, key)})

@@ -3,18 +3,11 @@
 A candidate's `share` of α is α times its prior weight.
 """
 
-from numbers import Real
-
 import numpy as np
 
 from jaxlik.errors import InputError
 
 MOST_PARTS = 4096
-
-
-def check_probability(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 < value < 1:
-        raise InputError(f"{name} must lie strictly between 0 and 1, not {value!r}.")
 
 
 def hoeffding(width: np.ndarray, n: float, share: np.ndarray) -> np.ndarray:

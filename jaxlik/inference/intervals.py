@@ -1,26 +1,20 @@
 """Critical values, percentile intervals, and the search for the ends of profile intervals."""
 
 from collections.abc import Callable
-from numbers import Real
 
 import numpy as np
 from scipy import special
 
 from jaxlik.engine.linalg import transpose
-from jaxlik.errors import InputError
+from jaxlik.errors import check_probability
 
 _MOST_STEPS = 40
 _FARTHEST = 1e6  # in widths of the Wald interval
 
 
-def check_level(level: float) -> None:
-    if not (isinstance(level, Real) and 0 < level < 1):
-        raise InputError(f"level must lie between 0 and 1, as in 0.95, not {level!r}.")
-
-
 def critical_value(level: float, degrees: np.ndarray) -> np.ndarray:
     """The two-sided quantile of t, which is the normal one where `degrees` is infinite."""
-    check_level(level)
+    check_probability("level", level)
     distinct, position = np.unique(degrees, return_inverse=True)
     tail = (1 - level) / 2
     return -np.where(np.isinf(distinct), special.ndtri(tail), special.stdtrit(distinct, tail))[position]

@@ -4,10 +4,9 @@ import numpy as np
 from scipy import special
 
 from jaxlik.engine import linalg
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import check_choice
 from jaxlik.inference.meat import whitener
 
-_ADJUSTMENTS = ("bh", "by", "holm")
 _STEP, _NODES, _BEND = 0.125, 224, 0.5  # of the contour in `weighted_chi2_tail`
 
 
@@ -79,8 +78,7 @@ def simulated_tail(statistic: np.ndarray, null: np.ndarray) -> np.ndarray:
 
 def adjusted(pvalues: np.ndarray, method: str) -> np.ndarray:
     """P-values adjusted for the number that are not NaN."""
-    if method not in _ADJUSTMENTS:
-        raise InputError(f"There is no adjustment {method!r}. {did_you_mean(method, _ADJUSTMENTS)}")
+    check_choice("adjustment", method, ("bh", "by", "holm"))
     count = int((~np.isnan(pvalues)).sum())
     order, ranks, result = np.argsort(pvalues)[:count], np.arange(1, count + 1), np.full(len(pvalues), np.nan)
     if method == "holm":

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.errors import InputError
-from jaxlik.fitting.results.prediction import check_whole
+from jaxlik.errors import InputError, check_probability, check_whole
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
 from jaxlik.selection.lineup import Field
@@ -89,7 +88,7 @@ def _free(lineup: Any, members: np.ndarray) -> tuple[dict[str, np.ndarray], dict
 
 
 def confidence_set(ranking: Ranking, level: float, draws: int, seed: int) -> Any:
-    allowances.check_probability("level", level)
+    check_probability("level", level)
     check_whole("draws", draws, 100)
     check_whole("seed", seed, 0)
     field, entries, places = ranking.field, ranking.ranked, _places(ranking)

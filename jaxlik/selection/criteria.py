@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice, check_whole, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.results.covariances import regressors_of, why_not
 from jaxlik.fitting.results.fits_base import criterion as of_solution
 from jaxlik.fitting.results.fits_base import in_sample_criterion
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.selection.lineup import Field, Lineup
 from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses
@@ -44,8 +43,7 @@ class Criterion:
         check_whole("folds", folds, 2)
         if callable(given) or hasattr(given, "keys"):
             return cls("custom", penalties=given)
-        if not isinstance(given, str) or given not in CRITERIA:
-            raise InputError(f"There is no criterion {given!r}. {did_you_mean(given, CRITERIA)}")
+        check_choice("criterion", given, CRITERIA)
         kind = {"aic": "model", "aicc": "model", "bic": "model", "in_sample_tic": "conditional"}.get(given)
         for reason in filter(None, (kind and why_not(batch, kind) for batch in batches)):
             raise InputError(f"With {reason} {TITLES[given]} is not valid. Use TIC.")

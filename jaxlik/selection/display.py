@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.solve.driver import Status
+from jaxlik.errors import check_whole
 from jaxlik.fitting.results.fits import Fits
 from jaxlik.fitting.results.messages import STATUS_NAMES
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.render import Displayed, Note, Report, Rounded, Table
 from jaxlik.selection.criteria import TITLES
 from jaxlik.selection.ranking import Ranking

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.runtime.progress import Progress
-from jaxlik.fitting.results.prediction import check_whole
+from jaxlik.errors import check_whole
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.ranking import Ranking

@@ -9,7 +9,7 @@ from jaxlik.data.dataset import Sampling
 from jaxlik.engine.runtime.backend import DeviceChoice
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress
-from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
+from jaxlik.errors import FitWarning, InputError, check_choice, check_probability, check_whole, warn
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.results.covariances import KINDS
 from jaxlik.selection.criteria import CRITERIA
@@ -67,23 +67,26 @@ def study(
     """
     if not callable(truth) or not (regressors is None or callable(regressors)):
         raise InputError("truth and regressors are functions, such as lambda rng, n: {'y': rng.normal(size=n)}.")
-    lengths = list(dict.fromkeys(_whole("A size", one, 1) for one in np.ravel(np.array(sizes, object))))
+    for size in (given := np.ravel(np.array(sizes, object))):
+        check_whole("A size", size, 1)
+    lengths = list(dict.fromkeys(map(int, given)))
     designs = _names("design", designs, DESIGNS)
     if not lengths or not designs:
         raise InputError("A study needs at least one size and one design.")
     if "fixed" in designs and regressors is None:
         raise InputError("A fixed design needs regressors=, a function (rng, n). truth is then a function (rng, x).")
-    if not (isinstance(level, float) and 0 < level < 1):
-        raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
+    check_probability("level", level)
+    check_whole("replicates", replicates, 2)
     if not (cluster is None or isinstance(cluster, str)):
         raise InputError("In a study, cluster is the name of a column that the truth returns.")
     options = Options(init=init, missing="raise", starts=starts, seed=seed, device=device, penalty=penalty)
     Sampling(cluster=cluster, lags=lags)  # checks them
-    rows = max(2**19, 256 * max(lengths)) if population is None else _whole("population", population, 1000)
+    rows = max(2**19, 256 * max(lengths)) if population is None else population
+    check_whole("population", rows, 1000)
     source = Truth(truth, regressors, is_dependent=cluster is not None or lags is not None)
     kinds = None if kinds is None else _names("covariance", kinds, KINDS)
     criteria = None if criteria is None else _names("criterion", criteria, CRITERIA)
-    plan = Plan(source, _whole("replicates", replicates, 2), kinds, criteria, level, cluster, lags)
+    plan = Plan(source, int(replicates), kinds, criteria, level, cluster, lags)
 
     cells: list[Cell] = []
     shared: list[Limit] | None = None
@@ -107,15 +110,8 @@ def study(
     return result
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number, {least:,} or above, not {value!r}.")
-    return int(value)
-
-
 def _names(what: str, given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
     names = tuple(dict.fromkeys([given] if isinstance(given, str) else given))
     for name in names:
-        if name not in known:
-            raise InputError(f"There is no {what} {name!r}. {did_you_mean(name, known)}")
+        check_choice(what, name, known)
     return names

@@ -10,7 +10,7 @@ from jaxlik.data.tables import as_factor
 from jaxlik.engine import entrywise, linalg
 from jaxlik.engine.runtime.backend import power_of_two
 from jaxlik.engine.runtime.memory import require_memory
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.inference import leverage
@@ -53,8 +53,7 @@ def why_not(batch: Batch, kind: str) -> str:
 def checked_kind(batch: Batch, kind: str | None) -> str:
     """The kind, once it is known to apply."""
     kind = default_kind(batch) if kind is None else kind
-    if kind not in KINDS:
-        raise InputError(f"There is no covariance {kind!r}. {did_you_mean(kind, KINDS)}")
+    check_choice("covariance", kind, KINDS)
     if reason := why_not(batch, kind):
         raise InputError(f"With {reason} the {kind!r} covariance is not valid. Use the default.")
     if kind in ("cluster", "hac") and kind != default_kind(batch):

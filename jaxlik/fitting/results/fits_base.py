@@ -9,7 +9,7 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import check_choice
 from jaxlik.fitting.batch import computing
 from jaxlik.fitting.large import chosen_variances
 from jaxlik.fitting.maxima import Maxima
@@ -237,8 +237,8 @@ class Results:
             return self._out(np.sqrt(self._variance(kind)))
         known = {name: position for position, name in enumerate(self._layout.names)}
         names = [names] if isinstance(names, str) else list(names)
-        for name in set(names) - known.keys():
-            raise InputError(f"There is no parameter {name!r}. {did_you_mean(name, known)}")
+        for name in names:
+            check_choice("parameter", name, known)
         positions = [known[name] for name in names]
         if not self._batch.is_matrix_free:
             return self._out(np.sqrt(self._variance(kind)[:, positions]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlik.engine import linalg
 from jaxlik.engine.passes.sums import Order
-from jaxlik.errors import FitWarning, InputError, did_you_mean, listing, warn
+from jaxlik.errors import FitWarning, InputError, check_choice, listing, warn
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.answers import Hypothesis
 from jaxlik.fitting.results.covariances import Meat, need_likelihood, ratios
@@ -21,7 +21,6 @@ from jaxlik.inference import information, significance
 from jaxlik.inference.meat import whitener
 
 _METHODS = {"wald": "Wald", "score": "Score", "lr": "Likelihood-ratio"}
-_NULLS = ("bootstrap", "asymptotic")
 _MOST_FOR_WHITE = 30  # its indicators number k (k + 1) / 2, and their covariance is inverted
 
 
@@ -43,8 +42,7 @@ class Hypotheses(Results):
                 a sum of χ² weighted by the result's `eigenvalues`. The last two fit the null model themselves.
             kind: The covariance, as in `cov`. "model" gives the classical tests.
         """
-        if method not in _METHODS:
-            raise InputError(f"There is no test {method!r}. {did_you_mean(method, _METHODS)}")
+        check_choice("test", method, _METHODS)
         meat, degrees = self._meat(kind), self._degrees(kind)
         if method == "lr" or (method == "score" and self._batch.penalty is not None):
             need_likelihood(self._batch, f"a {_METHODS[method].lower()} test")
@@ -92,8 +90,7 @@ class Hypotheses(Results):
         "bootstrap" compares n/2 Σ (λ − 1)² with refits to responses simulated from the fit. "asymptotic" compares the
         outer-product form of White's statistic with χ². It needs no `sample`, but rejects a right model far too often.
         """
-        if method not in _NULLS:
-            raise InputError(f"There is no information test {method!r}. {did_you_mean(method, _NULLS)}")
+        check_choice("information test", method, ("bootstrap", "asymptotic"))
         need_likelihood(self._batch, "the information test")
         size, plan = self._layout.size, None
         if not size:

@@ -5,27 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice, check_probability, check_whole
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.answers import Bootstrap, Estimate, Profile
 from jaxlik.fitting.results.covariances import need_likelihood, variances
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.fitting.results.quantities import Quantities, positions_of
 from jaxlik.fitting.results.resampling import Resampler
 from jaxlik.fitting.results.restricted import Refits, profile_ends
 from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, wald
 from jaxlik.fitting.results.summary import Reporting
 from jaxlik.fitting.solve import Solution
-from jaxlik.inference.intervals import check_level, critical_value, percentiles, replicate_spread
+from jaxlik.inference.intervals import critical_value, percentiles, replicate_spread
 
 _METHODS = ("wald", "profile", "bootstrap")
 _LINKS = {"identity": IDENTITY, "log": LOG, "logit": LOGIT}
 Function = Callable[[dict[str, Any]], Any]
-
-
-def _check_method(method: str) -> None:
-    if method not in _METHODS:
-        raise InputError(f"There is no interval {method!r}. {did_you_mean(method, _METHODS)}")
 
 
 class Intervals(Reporting):
@@ -47,7 +41,7 @@ class Intervals(Reporting):
                 "bootstrap" takes percentiles of refits.
             kind: The covariance, as in `cov`; "model" gives the classical profile. For the bootstrap, its kind.
         """
-        _check_method(method)
+        check_choice("interval", method, _METHODS)
         layout = self._layout
         positions = list(range(layout.size)) if names is None else positions_of(layout, names)
         if method == "wald" or not positions:
@@ -79,7 +73,7 @@ class Intervals(Reporting):
 
     def _percentiles(self, plan: Resampler, function: Callable, width: int, level: float) -> np.ndarray:
         """(m, width, 3): the standard deviation and the interval of a function of the replicates."""
-        check_level(level)
+        check_probability("level", level)
         degrees = plan.degrees(self._outcome.clusters)
 
         def reduced(maxima: Maxima) -> np.ndarray:
@@ -107,9 +101,8 @@ class Intervals(Reporting):
         It may return an array. `method` and `kind` are as in `confint`, and "wald" is the delta method. Its interval
         is symmetric on the scale of `link`: "identity", "log" or "logit". The other methods need no such choice.
         """
-        _check_method(method)
-        if link not in _LINKS:
-            raise InputError(f"There is no link {link!r}. {did_you_mean(link, _LINKS)}")
+        check_choice("interval", method, _METHODS)
+        check_choice("link", link, _LINKS)
         quantities, scale = Quantities.of_function(self._layout, function), _LINKS[link]
         if method == "bootstrap":
             plan = Resampler.of(self._batch, kind, replicates, seed)

@@ -9,7 +9,7 @@ from scipy.special import ndtri_exp
 from jaxlik.engine import linalg
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_whole, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate, in_data_order, on_new_data, unknown_rows
 from jaxlik.fitting.results import queries
@@ -22,11 +22,6 @@ from jaxlik.inference.intervals import critical_value
 from jaxlik.model.links import Elementwise
 
 _PREDICTIONS = ("mean", "parameters", "quantile")
-
-
-def check_whole(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or above, not {value!r}.")
 
 
 def simulated(batch: Batch, beta: np.ndarray, streams: np.ndarray) -> np.ndarray:

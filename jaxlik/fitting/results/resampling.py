@@ -12,12 +12,12 @@ from jaxlik.engine.runtime.backend import as_run
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.solve.driver import Status
-from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
+from jaxlik.errors import FitWarning, InputError, check_whole, did_you_mean, warn
 from jaxlik.fitting.batch import Batch, Redrawn
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results import queries
 from jaxlik.fitting.results.covariances import degrees, dense_rows, why_rows_are_tied
-from jaxlik.fitting.results.prediction import check_whole, simulated
+from jaxlik.fitting.results.prediction import simulated
 from jaxlik.fitting.results.restricted import copies_of
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.inference import draws

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.runtime.progress import Progress
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice, check_whole
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.fitting.solve import Outcome
 from jaxlik.selection.candidates.narrow import Narrower
 from jaxlik.selection.candidates.sets import CandidateSet, Choices, each_of
 from jaxlik.selection.candidates.subsets import Menu, Subsets
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lineup import Field, Lineup
-
-DIRECTIONS = ("both", "forward", "backward")
 
 
 def stepwise(
@@ -44,8 +41,7 @@ def stepwise(
     check_whole("width", width, 1)
     if max_steps is not None:
         check_whole("max_steps", max_steps, 1)
-    if direction not in DIRECTIONS:
-        raise InputError(f"There is no direction {direction!r}. {did_you_mean(direction, DIRECTIONS)}")
+    check_choice("direction", direction, ("both", "forward", "backward"))
     if direction == "backward" and max_terms is not None:
         raise InputError("A backward search starts from all the terms, so it cannot take max_terms.")
 

@@ -10,10 +10,9 @@ import numpy as np
 
 from jaxlik.data import formulas
 from jaxlik.data.encoders import Design, Term
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_whole, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Parameter

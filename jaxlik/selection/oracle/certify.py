@@ -10,10 +10,9 @@ import numpy as np
 
 from jaxlik.data.binding import Binding
 from jaxlik.data.dataset import Dataset
-from jaxlik.errors import InputError
+from jaxlik.errors import InputError, check_probability, check_whole
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.results.fits import Fit
-from jaxlik.fitting.results.prediction import check_whole
 from jaxlik.inference import allowances
 from jaxlik.model.model import Model
 from jaxlik.selection.contest import Contest
@@ -66,7 +65,7 @@ def certify(
         options: Those of `fit`.
     """
     check_method(method, alpha, draws)
-    allowances.check_probability("holdout", holdout)
+    check_probability("holdout", holdout)
     if width is not None and not (isinstance(width, Real) and 0 < width < np.inf and method != "bootstrap"):
         raise InputError("width must be a finite number above 0, and goes with method='bernstein' or 'hoeffding'.")
     if isinstance(prior, str) and prior != "size":
@@ -185,7 +184,7 @@ def _mixed(losses: Losses, mixing: Mixing) -> Losses:
 
 def _mixing(bindings: list[Binding], mix: float | None, outcomes: int | None, *, is_needed: bool) -> Mixing | None:
     if mix is not None:
-        allowances.check_probability("mix", mix)
+        check_probability("mix", mix)
     supports = [one.model.density.domain for one in bindings]
     binding = bindings[0]
     response = binding.columns[binding.model.response]

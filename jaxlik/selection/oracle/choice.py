@@ -5,12 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlik.errors import InputError, did_you_mean
-from jaxlik.fitting.results.prediction import check_whole
+from jaxlik.errors import InputError, check_choice, check_probability, check_whole
 from jaxlik.inference import allowances
 from jaxlik.selection.losses import blocks
-
-METHODS = ("hoeffding", "bernstein", "bootstrap")
 
 
 class Comparison(NamedTuple):
@@ -107,9 +104,8 @@ def allowance(
 
 
 def check_method(method: str, alpha: float, draws: int) -> None:
-    if method not in METHODS:
-        raise InputError(f"There is no allowance {method!r}. {did_you_mean(method, METHODS)}")
-    allowances.check_probability("alpha", alpha)
+    check_choice("allowance", method, ("hoeffding", "bernstein", "bootstrap"))
+    check_probability("alpha", alpha)
     check_whole("draws", draws, 1)
 
 

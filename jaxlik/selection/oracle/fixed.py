@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.runtime.memory import require_memory
-from jaxlik.errors import InputError, did_you_mean
+from jaxlik.errors import InputError, check_choice, did_you_mean
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.results.prediction import Prediction
@@ -24,8 +24,8 @@ def losses(densities: Any, data: Any, params: Mapping[str, Any] | None = None, *
         params: Each parameter's M values, or one for all, as in `Fit.params`.
         options: `missing` and `device`, as in `fit`.
     """
-    for name in options.keys() - {"missing", "device"}:
-        raise InputError(f"There is no option {name!r}. {did_you_mean(name, ['missing', 'device'])}")
+    for name in options:
+        check_choice("option", name, ("missing", "device"))
     if isinstance(densities, Prediction):
         found = -np.atleast_2d(densities.logpdf(data))
         return found[:, ~np.isnan(found).all(axis=0)]
