@@ -29,13 +29,16 @@ def _is_number(value: Any) -> bool:
 
 
 class Displayed:
-    """Shows itself at a prompt and in a notebook, given `text` and `html`."""
+    """Shows itself at a prompt and in a notebook, given `text` and `html`, or a block to be `_shown` as."""
+
+    def _shown(self) -> "Displayed":
+        raise NotImplementedError
 
     def text(self) -> str:
-        raise NotImplementedError
+        return self._shown().text()
 
     def html(self) -> str:
-        raise NotImplementedError
+        return self._shown().html()
 
     def __repr__(self) -> str:
         return self.text()

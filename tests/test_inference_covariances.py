@@ -7,7 +7,7 @@ import statsmodels.formula.api as smf
 
 import jaxlik as jl
 from jaxlik.fitting.results.covariances import regressors_of
-from jaxlik.fitting.results.fits_base import in_sample_criterion
+from jaxlik.fitting.results.per_member import in_sample_criterion
 from jaxlik.inference.matching import match
 from jaxlik.render import Note, Report, Rounded, Table
 

@@ -27,11 +27,8 @@ def efficient_rows(rows: np.ndarray, information: np.ndarray) -> np.ndarray:
 def chi2_tail(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """P(χ² > statistic). Where the covariance has finite `degrees` of freedom, statistic / df is F instead."""
     tail = special.chdtrc(df, statistic)
-    return (
-        tail
-        if np.isinf(degrees).all()
-        else np.where(np.isinf(degrees), tail, special.fdtrc(df, degrees, statistic / df))
-    )
+    is_known = np.isinf(degrees)
+    return tail if is_known.all() else np.where(is_known, tail, special.fdtrc(df, degrees, statistic / df))
 
 
 def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxlik.errors import InputError, check_choice, check_whole, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.results.covariances import regressors_of, why_not
-from jaxlik.fitting.results.fits_base import criterion as of_solution
-from jaxlik.fitting.results.fits_base import in_sample_criterion
+from jaxlik.fitting.results.per_member import criterion as of_solution
+from jaxlik.fitting.results.per_member import in_sample_criterion
 from jaxlik.selection.lineup import Field, Lineup
 from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses

@@ -11,11 +11,12 @@ from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
-from jaxlik.fitting.results.fits_base import Results
+from jaxlik.fitting.results.fits import Results
+from jaxlik.fitting.results.queries import uncensored
 from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.mass import POINTS, total_mass
-from jaxlik.model.density import Density, call
+from jaxlik.model.density import call
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.lineup import Field
 from jaxlik.selection.resampling import Piece, Resample, is_streamed
@@ -67,13 +68,9 @@ def require_normalised(field: Field) -> None:
             raise InputError(f"The candidate {lineup.labels[0]!r} cannot be compared with others. {result.message}")
 
 
-def _before_censoring(density: Density) -> Density:
-    return getattr(density, "uncensored", density)
-
-
 def _obstacle(solution: Solution) -> str:
     binding = solution.batch.layout.binding
-    density = _before_censoring(binding.model.density)
+    density = uncensored(binding.model.density)
     reasons = {
         "it declares no support. Give one in jl.Density(support=...)": density.domain is None,
         "its rows are streamed": is_streamed(solution.batch),
@@ -90,7 +87,7 @@ def _check(solution: Solution) -> DensityCheck:
     # At an edge a plainly written density may have lost its digits, so interior maxima come first.
     members = np.flatnonzero(status == status.min())
     members = members[np.linspace(0, len(members) - 1, _PROBES).astype(int)]
-    batch, density = replace(solution.batch.take(members), pinned=None, starts=1), _before_censoring(model.density)
+    batch, density = replace(solution.batch.take(members), pinned=None, starts=1), uncensored(model.density)
     support, beta = density.domain, np.nan_to_num(solution.outcome.beta[members])
     assert support is not None
     if (levels := batch.layout.binding.columns[model.response].levels) is not None:

@@ -13,6 +13,7 @@ from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.results.covariances import default_kind, why_not
 from jaxlik.fitting.results.fits import Fits
+from jaxlik.fitting.results.intervals import wald_intervals
 from jaxlik.fitting.solve import Solution, solve
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lineup import Field
@@ -136,7 +137,7 @@ def _record(plan: Plan, limit: Limit, solution: Solution, loss: str, redrawn: Ba
     is_estimated = is_whole[..., None] & limit.is_active & ~at_edge
     se, covers = OrderedDict(), OrderedDict()
     for kind in _usual_kinds(solution.batch, loss) if plan.kinds is None else plan.kinds:
-        se[kind], ends = map(shaped, fits._wald(plan.level, kind))
+        se[kind], ends = map(shaped, wald_intervals(fits, plan.level, kind))
         covers[kind] = (ends[..., 0] <= limit.target) & (limit.target <= ends[..., 1])
     return Record(
         status=shaped(outcome.status),

@@ -1,1 +1,1 @@
-"""What a fit can be asked, as mixins that `Fit` and `Fits` share."""
+"""What a fit can be asked: one class in `fits`, and a module for each subject."""

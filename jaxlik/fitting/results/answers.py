@@ -16,36 +16,29 @@ _MOST_ROWS = 30
 class _Columns(Displayed):
     """Arrays of one shape, shown and exported as a table with a row for each entry."""
 
-    def _columns(self) -> dict[str, Any]:
+    def _contents(self) -> tuple[str, dict[str, Any]]:
+        """The caption, and the arrays by name."""
         raise NotImplementedError
-
-    def _caption(self) -> str:
-        raise NotImplementedError
-
-    def _flat(self, most: int | None = None) -> dict[str, np.ndarray]:
-        columns = self._columns()
-        arrays = np.broadcast_arrays(*columns.values())
-        count = arrays[0].size if most is None else min(arrays[0].size, most)
-        where = np.unravel_index(np.arange(count), arrays[0].shape) if arrays[0].ndim else ()
-        labels = ["index"] if len(where) == 1 else [f"index_{axis}" for axis in range(len(where))]
-        return dict(zip(labels, where)) | {name: one.flat[:count] for name, one in zip(columns, arrays)}
 
     def to_frame(self) -> Any:
         """A pandas table, with a row for each entry."""
         import pandas as pd
 
-        return pd.DataFrame(self._flat())
+        return pd.DataFrame(_flat(self._contents()[1]))
 
-    def _table(self) -> Table:
-        columns, size = self._flat(_MOST_ROWS), max(map(np.size, self._columns().values()))
-        caption = self._caption() + f" (the first {_MOST_ROWS} of {size:,})" * (size > _MOST_ROWS)
+    def _shown(self) -> Table:
+        caption, arrays = self._contents()
+        columns, size = _flat(arrays, _MOST_ROWS), max(map(np.size, arrays.values()))
+        caption += f" (the first {_MOST_ROWS} of {size:,})" * (size > _MOST_ROWS)
         return Table(list(columns), list(zip(*columns.values())), caption)
 
-    def text(self) -> str:
-        return self._table().text()
 
-    def html(self) -> str:
-        return self._table().html()
+def _flat(columns: dict[str, Any], most: int | None = None) -> dict[str, np.ndarray]:
+    arrays = np.broadcast_arrays(*columns.values())
+    count = arrays[0].size if most is None else min(arrays[0].size, most)
+    where = np.unravel_index(np.arange(count), arrays[0].shape) if arrays[0].ndim else ()
+    labels = ["index"] if len(where) == 1 else [f"index_{axis}" for axis in range(len(where))]
+    return dict(zip(labels, where)) | {name: one.flat[:count] for name, one in zip(columns, arrays)}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -60,12 +53,10 @@ class Estimate(_Columns):
     method: str = "wald"
     is_selected: bool = False
 
-    def _columns(self) -> dict[str, Any]:
-        return {"estimate": self.estimate, "se": self.se, "lower": self.lower, "upper": self.upper}
-
-    def _caption(self) -> str:
+    def _contents(self) -> tuple[str, dict[str, Any]]:
         caveat = ", which ignores the selection of the model" * self.is_selected
-        return f"{100 * self.level:g}% {self.method.replace('wald', 'Wald')} interval{caveat}"
+        caption = f"{100 * self.level:g}% {self.method.replace('wald', 'Wald')} interval{caveat}"
+        return caption, {"estimate": self.estimate, "se": self.se, "lower": self.lower, "upper": self.upper}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -84,11 +75,9 @@ class Profile(_Columns):
     adjustment: Any
     cutoff: Any
 
-    def _columns(self) -> dict[str, Any]:
-        return {"value": self.values, "loglik": self.loglik, "statistic": self.statistic}
-
-    def _caption(self) -> str:
-        return f"Profile likelihood of {self.name}"
+    def _contents(self) -> tuple[str, dict[str, Any]]:
+        caption = f"Profile likelihood of {self.name}"
+        return caption, {"value": self.values, "loglik": self.loglik, "statistic": self.statistic}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -110,11 +99,8 @@ class Hypothesis(_Columns):
         found = adjusted(np.atleast_1d(self.pvalue), method)
         return found if np.ndim(self.pvalue) else found.item()
 
-    def _columns(self) -> dict[str, Any]:
-        return {"statistic": self.statistic, "df": self.df, "pvalue": self.pvalue}
-
-    def _caption(self) -> str:
-        return self.description
+    def _contents(self) -> tuple[str, dict[str, Any]]:
+        return self.description, {"statistic": self.statistic, "df": self.df, "pvalue": self.pvalue}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -139,10 +125,8 @@ class Bootstrap(_Columns):
         """(k, 2): percentile intervals, widened as by the t distribution if clusters were resampled."""
         return percentiles(self.estimates, level, self._degrees)
 
-    def _columns(self) -> dict[str, Any]:
+    def _contents(self) -> tuple[str, dict[str, Any]]:
         lower, upper = np.moveaxis(self.confint(), -1, 0)
-        return {"name": np.array(self.names, object), "se": self.se(), "lower": lower, "upper": upper}
-
-    def _caption(self) -> str:
         replicates, failures = self.estimates.shape[-2], np.sum(self.failures)
-        return f"Bootstrap ({self.kind}): {replicates:,} replicates, {failures:,} failed; 95% percentile intervals"
+        caption = f"Bootstrap ({self.kind}): {replicates:,} replicates, {failures:,} failed; 95% percentile intervals"
+        return caption, {"name": np.array(self.names, object), "se": self.se(), "lower": lower, "upper": upper}

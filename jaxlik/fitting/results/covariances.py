@@ -65,8 +65,8 @@ def meat_of(batch: Batch, kind: str | None) -> Meat:
     kind = checked_kind(batch, kind)
     if kind == "conditional":
         return Conditional(regressors_of(batch.layout.binding))
-    meats: dict[str, Meat] = {"model": _model, "opg": _opg, "jackknife": _jackknife, "sandwich": lambda x: x.row_meat}
-    return meats.get(kind, lambda maxima: maxima.default_meat[0])
+    meats = {"model": model_meat, "opg": _opg, "jackknife": _jackknife, "sandwich": lambda one: one.row_meat}
+    return meats.get(kind, lambda one: one.default_meat[0])
 
 
 def degrees(clusters: np.ndarray, kind: str | None) -> np.ndarray:
@@ -85,12 +85,12 @@ def ratios(maxima: Maxima, meat: np.ndarray) -> np.ndarray:
     return np.where(np.arange(values.shape[1]) < maxima.is_moving.sum(axis=1, keepdims=True), values, np.nan)
 
 
-def _model(maxima: Maxima) -> np.ndarray:
+def model_meat(maxima: Maxima) -> np.ndarray:
     return np.eye(maxima.phi.shape[1])[None]
 
 
 def _opg(maxima: Maxima) -> np.ndarray:
-    root = linalg.inverse_root(maxima.row_meat + _model(maxima) * ~maxima.is_moving[:, None])
+    root = linalg.inverse_root(maxima.row_meat + model_meat(maxima) * ~maxima.is_moving[:, None])
     return linalg.product(root, linalg.transpose(root))
 
 
@@ -129,7 +129,7 @@ def sole_support(maxima: Maxima) -> np.ndarray:
     else:
         directions = lambda _, information: entrywise.stacked(leverage.Units.of(information).sole_directions())
         part = _over_clusters(maxima, lambda *clusters: linalg.transpose(directions(*clusters)))
-    return variances(maxima.spread, part) / variances(maxima.spread, _model(maxima))
+    return variances(maxima.spread, part) / variances(maxima.spread, model_meat(maxima))
 
 
 def regressors_of(*bindings: Binding) -> Regressors:

@@ -1,7 +1,7 @@
 """Confidence intervals for parameters and for functions of them: Wald, profile and bootstrap."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,176 +9,184 @@ from jaxlik.errors import InputError, check_choice, check_probability, check_who
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.answers import Bootstrap, Estimate, Profile
 from jaxlik.fitting.results.covariances import need_likelihood, variances
+from jaxlik.fitting.results.per_member import estimates
 from jaxlik.fitting.results.quantities import Quantities, positions_of
 from jaxlik.fitting.results.resampling import Resampler
 from jaxlik.fitting.results.restricted import Refits, profile_ends
-from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, wald
-from jaxlik.fitting.results.summary import Reporting
-from jaxlik.fitting.solve import Solution
+from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, reported_scales, wald, wald_by_column
 from jaxlik.inference.intervals import critical_value, percentiles, replicate_spread
 
+if TYPE_CHECKING:
+    from jaxlik.fitting.results.fits import Results
 _METHODS = ("wald", "profile", "bootstrap")
 _LINKS = {"identity": IDENTITY, "log": LOG, "logit": LOGIT}
 Function = Callable[[dict[str, Any]], Any]
 
 
-class Intervals(Reporting):
-    def confint(
-        self,
-        level: float = 0.95,
-        method: str = "wald",
-        *,
-        names: str | Sequence[str] | None = None,
-        kind: str | None = None,
-        replicates: int = 1000,
-        seed: int = 0,
-    ) -> np.ndarray:
-        """(k, 2): confidence intervals, for all parameters or for the parameters and terms in `names`.
+def wald_intervals(results: "Results", level: float, kind: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The (m, k) standard errors, and the (m, k, 2) intervals."""
+    quantile, se = critical_value(level, results._degrees(kind)), np.sqrt(results._variance(kind))
+    return se, wald_by_column(reported_scales(results._layout), results._estimate, se * quantile[:, None])
 
-        Args:
-            method: "wald" is formed on the link scale, so it respects the domain. "profile" follows the likelihood,
-                scaled for misspecification; an end that the likelihood never rules out is the edge of the domain.
-                "bootstrap" takes percentiles of refits.
-            kind: The covariance, as in `cov`; "model" gives the classical profile. For the bootstrap, its kind.
-        """
-        check_choice("interval", method, _METHODS)
-        layout = self._layout
-        positions = list(range(layout.size)) if names is None else positions_of(layout, names)
-        if method == "wald" or not positions:
-            return self._out(self._wald(level, kind)[1][:, positions])
-        if method == "profile":
-            return self._out(self._estimates(Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
-        plan, chosen = Resampler.of(self._batch, kind, replicates, seed), lambda one: _estimates_of(one)[:, positions]
-        return self._out(self._percentiles(plan, chosen, len(positions), level)[..., 1:])
 
-    def _estimates(self, quantities: Quantities, level: float, kind: str | None, is_profile: bool) -> np.ndarray:
-        """(m, r, 4): the working value, its standard error, and the ends of the profile interval if that is wanted."""
-        meat, quantile = self._meat(kind), critical_value(level, self._degrees(kind))
-        if is_profile:
-            need_likelihood(self._batch, "a profile likelihood")
+def confint(
+    results: "Results",
+    level: float = 0.95,
+    method: str = "wald",
+    *,
+    names: str | Sequence[str] | None = None,
+    kind: str | None = None,
+    replicates: int = 1000,
+    seed: int = 0,
+) -> np.ndarray:
+    """(k, 2): confidence intervals, for all parameters or for the parameters and terms in `names`.
 
-        def found(maxima: Maxima) -> np.ndarray:
-            values, slopes = quantities.at(maxima)
-            se = np.sqrt(variances(slopes, meat(maxima)))
-            first = np.stack([values, se], axis=2)
-            if not is_profile:
-                return first
-            ends = profile_ends(maxima, quantities, se * quantile[maxima.index, None])
-            return np.concatenate([first, quantities.reported(ends)], axis=2)
+    Args:
+        method: "wald" is formed on the link scale, so it respects the domain. "profile" follows the likelihood,
+            scaled for misspecification; an end that the likelihood never rules out is the edge of the domain.
+            "bootstrap" takes percentiles of refits.
+        kind: The covariance, as in `cov`; "model" gives the classical profile. For the bootstrap, its kind.
+    """
+    check_choice("interval", method, _METHODS)
+    layout = results._layout
+    positions = list(range(layout.size)) if names is None else positions_of(layout, names)
+    if method == "wald" or not positions:
+        return results._out(wald_intervals(results, level, kind)[1][:, positions])
+    if method == "profile":
+        return results._out(_with_errors(results, Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
+    plan, chosen = Resampler.of(results._batch, kind, replicates, seed), lambda one: estimates(one)[:, positions]
+    return results._out(_percentiles(results, plan, chosen, len(positions), level)[..., 1:])
 
-        size = self._layout.size + 4
-        return self._gather(
-            found, len(quantities), 4, work=len(quantities) * size * (2 * size + 24 if is_profile else 2)
-        )
 
-    def _percentiles(self, plan: Resampler, function: Callable, width: int, level: float) -> np.ndarray:
-        """(m, width, 3): the standard deviation and the interval of a function of the replicates."""
-        check_probability("level", level)
-        degrees = plan.degrees(self._outcome.clusters)
+def _with_errors(
+    results: "Results", quantities: Quantities, level: float, kind: str | None, is_profile: bool
+) -> np.ndarray:
+    """(m, r, 4): the working value, its standard error, and the ends of the profile interval if that is wanted."""
+    meat, quantile = results._meat(kind), critical_value(level, results._degrees(kind))
+    if is_profile:
+        need_likelihood(results._batch, "a profile likelihood")
 
-        def reduced(maxima: Maxima) -> np.ndarray:
-            values = plan.refit(maxima, function)
-            ends = percentiles(values, level, degrees[maxima.index])
-            return np.concatenate([replicate_spread(values)[:, :, None], ends], axis=2)
+    def found(maxima: Maxima) -> np.ndarray:
+        values, slopes = quantities.at(maxima)
+        se = np.sqrt(variances(slopes, meat(maxima)))
+        first = np.stack([values, se], axis=2)
+        if not is_profile:
+            return first
+        ends = profile_ends(maxima, quantities, se * quantile[maxima.index, None])
+        return np.concatenate([first, quantities.reported(ends)], axis=2)
 
-        result = self._gather(reduced, width, 3, work=plan.work(self._layout.size + width))
-        plan.warn()
-        return result
+    count, size = len(quantities), results._layout.size + 4
+    return results._gather(found, count, 4, work=count * size * (2 * size + 24 if is_profile else 2))
 
-    def derive(
-        self,
-        function: Function,
-        level: float = 0.95,
-        method: str = "wald",
-        *,
-        kind: str | None = None,
-        link: str = "identity",
-        replicates: int = 1000,
-        seed: int = 0,
-    ) -> Estimate:
-        """The estimate, standard error and interval of `function(params)`, a smooth JAX function of one fit's `params`.
 
-        It may return an array. `method` and `kind` are as in `confint`, and "wald" is the delta method. Its interval
-        is symmetric on the scale of `link`: "identity", "log" or "logit". The other methods need no such choice.
-        """
-        check_choice("interval", method, _METHODS)
-        check_choice("link", link, _LINKS)
-        quantities, scale = Quantities.of_function(self._layout, function), _LINKS[link]
-        if method == "bootstrap":
-            plan = Resampler.of(self._batch, kind, replicates, seed)
-            estimate = self._gather(lambda maxima: quantities.at(maxima)[0], len(quantities))[:, :, None]
-            rest = self._percentiles(plan, lambda one: quantities.values(one.outcome.beta), len(quantities), level)
-            found = np.concatenate([estimate, np.where(np.isnan(estimate), np.nan, rest)], axis=2)
-        else:
-            found = self._estimates(quantities, level, kind, method == "profile")
-        if link != "identity" and ((found[..., 0] < scale.low) | (found[..., 0] > scale.high)).any():
-            raise InputError(f"link={link!r} needs values between {scale.low:g} and {scale.high:g}, and these are not.")
-        if method == "wald":
-            margin = found[..., 1] * critical_value(level, self._degrees(kind))[:, None]
-            found[..., 2:] = wald(scale, found[..., 0], margin)
-        found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
-        estimate, se, lower, upper = (self._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
-        return Estimate(estimate, se, lower, upper, level, method, self._batch.is_selected)
+def _percentiles(results: "Results", plan: Resampler, function: Callable, width: int, level: float) -> np.ndarray:
+    """(m, width, 3): the standard deviation and the interval of a function of the replicates."""
+    check_probability("level", level)
+    degrees = plan.degrees(results._outcome.clusters)
 
-    def profile(
-        self,
-        name: str | Function,
-        values: Any = None,
-        *,
-        level: float = 0.95,
-        kind: str | None = None,
-        points: int = 21,
-    ) -> Profile:
-        """The profile likelihood of one parameter, or of a function of `params`.
+    def reduced(maxima: Maxima) -> np.ndarray:
+        values = plan.refit(maxima, function)
+        ends = percentiles(values, level, degrees[maxima.index])
+        return np.concatenate([replicate_spread(values)[:, :, None], ends], axis=2)
 
-        It is found at `values`, or at `points` values that reach a little beyond the profile interval at `level`.
-        """
-        need_likelihood(self._batch, "a profile likelihood")
-        check_whole("points", points, 3)
-        layout, members = self._layout, len(self._solution)
-        if callable(name):
-            quantity = Quantities.of_function(layout, name)
-        else:
-            quantity = Quantities.named(layout, positions_of(layout, name), str(name))
-        if len(quantity) != 1:
-            raise InputError(f"A profile is of one number, but {quantity.label} has {len(quantity)}.")
-        grid = None if values is None else quantity.working(numbers(values, (members, -1), "values")[:, None])[:, 0]
-        points = points if grid is None else grid.shape[1]
-        meat, quantile = self._meat(kind), critical_value(level, self._degrees(kind))
+    result = results._gather(reduced, width, 3, work=plan.work(results._layout.size + width))
+    plan.warn()
+    return result
 
-        def curve(maxima: Maxima) -> np.ndarray:
-            """The values, their log-likelihoods, then the estimate and the adjustment."""
-            centre, slopes = quantity.at(maxima)
-            variance, own = variances(slopes, meat(maxima)), (slopes**2).sum(axis=2)
-            margin = np.sqrt(variance) * quantile[maxima.index, None]
-            targets = _grid(maxima, quantity, centre, margin, points) if grid is None else grid[maxima.index]
-            loglik, (owner, point) = np.full(targets.shape, np.nan), np.nonzero(np.isfinite(targets) & (own > 0))
-            if len(owner):
-                loglik[owner, point] = Refits.of_each(maxima, quantity, owner, 0 * owner).at(
-                    targets[owner, point, None]
-                )[1]
-            targets, centre = (quantity.reported(one[:, None])[:, 0] for one in (targets, centre))
-            return np.concatenate([targets, loglik, centre, variance / own], axis=1)
 
-        found = self._gather(curve, 2 * points + 2, work=points * (layout.size + 8) ** 2)
-        where, loglik, (estimate, adjustment) = found[:, :points], found[:, points:-2], found[:, -2:].T
-        with np.errstate(all="ignore"):
-            statistic = np.maximum(2 * (self._outcome.loglik[:, None] - loglik), 0.0) / adjustment[:, None]
-        return Profile(quantity.label, *map(self._out, (where, loglik, statistic, estimate, adjustment, quantile**2)))
+def derive(
+    results: "Results",
+    function: Function,
+    level: float = 0.95,
+    method: str = "wald",
+    *,
+    kind: str | None = None,
+    link: str = "identity",
+    replicates: int = 1000,
+    seed: int = 0,
+) -> Estimate:
+    """The estimate, standard error and interval of `function(params)`, a smooth JAX function of one fit's `params`.
 
-    def bootstrap(self, replicates: int = 1000, kind: str | None = None, *, seed: int = 0) -> Bootstrap:
-        """Refit to redrawn data, all replicates as one batch. Warns once if some have no verified maximum.
+    It may return an array. `method` and `kind` are as in `confint`, and "wald" is the delta method. Its interval
+    is symmetric on the scale of `link`: "identity", "log" or "logit". The other methods need no such choice.
+    """
+    check_choice("interval", method, _METHODS)
+    check_choice("link", link, _LINKS)
+    quantities, scale = Quantities.of_function(results._layout, function), _LINKS[link]
+    if method == "bootstrap":
+        plan = Resampler.of(results._batch, kind, replicates, seed)
+        estimate = results._gather(lambda maxima: quantities.at(maxima)[0], len(quantities))[:, :, None]
+        rest = _percentiles(results, plan, lambda one: quantities.values(one.outcome.beta), len(quantities), level)
+        found = np.concatenate([estimate, np.where(np.isnan(estimate), np.nan, rest)], axis=2)
+    else:
+        found = _with_errors(results, quantities, level, kind, method == "profile")
+    if link != "identity" and ((found[..., 0] < scale.low) | (found[..., 0] > scale.high)).any():
+        raise InputError(f"link={link!r} needs values between {scale.low:g} and {scale.high:g}, and these are not.")
+    if method == "wald":
+        margin = found[..., 1] * critical_value(level, results._degrees(kind))[:, None]
+        found[..., 2:] = wald(scale, found[..., 0], margin)
+    found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
+    estimate, se, lower, upper = (results._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
+    return Estimate(estimate, se, lower, upper, level, method, results._batch.is_selected)
 
-        `kind` is "rows" or "clusters", drawn with replacement, which stay valid if the model is wrong; or "parametric",
-        responses simulated from the fit. The default is "clusters" for a fit with `cluster`, and otherwise "rows".
-        """
-        plan, size = Resampler.of(self._batch, kind, replicates, seed), self._layout.size
-        estimates = self._gather(
-            lambda maxima: plan.refit(maxima, _estimates_of), replicates, size, work=plan.work(size)
-        )
-        plan.warn()
-        parts = estimates, plan.failures, plan.degrees(self._outcome.clusters)
-        return Bootstrap(self.names, plan.kind, *map(self._out, parts))
+
+def profile(
+    results: "Results",
+    name: str | Function,
+    values: Any = None,
+    *,
+    level: float = 0.95,
+    kind: str | None = None,
+    points: int = 21,
+) -> Profile:
+    """The profile likelihood of one parameter, or of a function of `params`.
+
+    It is found at `values`, or at `points` values that reach a little beyond the profile interval at `level`.
+    """
+    need_likelihood(results._batch, "a profile likelihood")
+    check_whole("points", points, 3)
+    layout, members = results._layout, len(results._solution)
+    if callable(name):
+        quantity = Quantities.of_function(layout, name)
+    else:
+        quantity = Quantities.named(layout, positions_of(layout, name), str(name))
+    if len(quantity) != 1:
+        raise InputError(f"A profile is of one number, but {quantity.label} has {len(quantity)}.")
+    grid = None if values is None else quantity.working(numbers(values, (members, -1), "values")[:, None])[:, 0]
+    points = points if grid is None else grid.shape[1]
+    meat, quantile = results._meat(kind), critical_value(level, results._degrees(kind))
+
+    def curve(maxima: Maxima) -> np.ndarray:
+        """The values, their log-likelihoods, then the estimate and the adjustment."""
+        centre, slopes = quantity.at(maxima)
+        variance, own = variances(slopes, meat(maxima)), (slopes**2).sum(axis=2)
+        margin = np.sqrt(variance) * quantile[maxima.index, None]
+        targets = _grid(maxima, quantity, centre, margin, points) if grid is None else grid[maxima.index]
+        loglik, (owner, point) = np.full(targets.shape, np.nan), np.nonzero(np.isfinite(targets) & (own > 0))
+        if len(owner):
+            refits = Refits.of_each(maxima, quantity, owner, 0 * owner)
+            loglik[owner, point] = refits.at(targets[owner, point, None])[1]
+        targets, centre = (quantity.reported(one[:, None])[:, 0] for one in (targets, centre))
+        return np.concatenate([targets, loglik, centre, variance / own], axis=1)
+
+    found = results._gather(curve, 2 * points + 2, work=points * (layout.size + 8) ** 2)
+    where, loglik, (estimate, adjustment) = found[:, :points], found[:, points:-2], found[:, -2:].T
+    with np.errstate(all="ignore"):
+        statistic = np.maximum(2 * (results._outcome.loglik[:, None] - loglik), 0.0) / adjustment[:, None]
+    return Profile(quantity.label, *map(results._out, (where, loglik, statistic, estimate, adjustment, quantile**2)))
+
+
+def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = None, *, seed: int = 0) -> Bootstrap:
+    """Refit to redrawn data, all replicates as one batch. Warns once if some have no verified maximum.
+
+    `kind` is "rows" or "clusters", drawn with replacement, which stay valid if the model is wrong; or "parametric",
+    responses simulated from the fit. The default is "clusters" for a fit with `cluster`, and otherwise "rows".
+    """
+    plan, size = Resampler.of(results._batch, kind, replicates, seed), results._layout.size
+    found = results._gather(lambda maxima: plan.refit(maxima, estimates), replicates, size, work=plan.work(size))
+    plan.warn()
+    parts = found, plan.failures, plan.degrees(results._outcome.clusters)
+    return Bootstrap(results.names, plan.kind, *map(results._out, parts))
 
 
 def numbers(given: Any, shape: tuple[int, int], label: str) -> np.ndarray:
@@ -192,10 +200,6 @@ def numbers(given: Any, shape: tuple[int, int], label: str) -> np.ndarray:
         pass
     count = "a list of numbers" if shape[1] < 0 else "a number" + f", or {shape[1]} of them" * (shape[1] > 1)
     raise InputError(f"{label} must be {count}{', for all members or for each' * (shape[0] > 1)}.")
-
-
-def _estimates_of(solution: Solution) -> np.ndarray:
-    return Reporting(solution)._estimate
 
 
 def _grid(maxima: Maxima, quantity: Quantities, centre: np.ndarray, margin: np.ndarray, points: int) -> np.ndarray:

@@ -67,15 +67,10 @@ def message(solution: Solution, member: int, *, name_rows: bool) -> str:
 def _course(solution: Solution, member: int, coordinate: int) -> str:
     layout, outcome = solution.batch.layout, solution.outcome
     name = next(name for name, where in layout.slices.items() if where.start <= coordinate < where.stop)
-    parameter, sign = (
-        layout.model.parameters[name],
-        outcome.blame[member, coordinate] or outcome.beta[member, coordinate],
-    )
-    low, high = (
-        getattr(parameter.link, end, np.nan) if parameter.formula is None else edge
-        for end, edge in (("low", -np.inf), ("high", np.inf))
-    )
-    limit = high if sign > 0 else low
+    parameter = layout.model.parameters[name]
+    is_rising = (outcome.blame[member, coordinate] or outcome.beta[member, coordinate]) > 0
+    end, endless = ("high", np.inf) if is_rising else ("low", -np.inf)
+    limit = getattr(parameter.link, end, np.nan) if parameter.formula is None else endless
     target = "its limit" if np.isnan(limit) else f"{limit:g}".replace("inf", "infinity")
     return f"{layout.names[coordinate]} runs to {target}"
 

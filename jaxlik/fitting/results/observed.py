@@ -61,7 +61,7 @@ def marginal_density(fit: Fit, rows: Observed, points: np.ndarray) -> np.ndarray
         fit._batch, {key: one[chosen] for key, one in rows.columns.items()}, query._replace(takes_response=True)
     )
     # Each point is one member of a batch, which reads it in place of every row's response.
-    members = np.zeros(len(points), int)
+    members, beta = np.zeros(len(points), int), np.nan_to_num(fit._outcome.beta)
     responses = np.repeat(points.astype(rows.response.dtype)[:, None], len(chosen), axis=1)
-    values = np.nan_to_num(np.exp(evaluate(batch.take(members), query, fit._point[members], [responses]))) @ share
+    values = np.nan_to_num(np.exp(evaluate(batch.take(members), query, beta[members], [responses]))) @ share
     return values if density.domain is None else values * density.domain.contains(points)

@@ -19,6 +19,8 @@ from jaxlik.fitting.penalties import program_of
 from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, reported_scales, to_scale
 from jaxlik.model.links import Elementwise
 
+_LINKS: dict[Elementwise, Callable] = {LOG: jnp.log, LOGIT: jax.scipy.special.logit, IDENTITY: jnp.asarray}
+
 
 @partial(jax.jit, static_argnums=0)
 def _with_slopes(program: Program, beta: Array, *constants: Array) -> tuple[Array, Array]:
@@ -61,12 +63,7 @@ class Quantities:
             for name in joint:
                 where = layout.slices[name]
                 entries = parameters[name].link.reported(beta[where], parameters[name].shape, jnp)
-                links: dict[Elementwise, Callable] = {
-                    LOG: jnp.log,
-                    LOGIT: jax.scipy.special.logit,
-                    IDENTITY: jnp.asarray,
-                }
-                values[where] = [links[scale](entry) for scale, entry in zip(every[where], entries)]
+                values[where] = [_LINKS[scale](entry) for scale, entry in zip(every[where], entries)]
             return jnp.stack([values[j] for j in chosen])
 
         return cls(label, scales, chosen.shape, chosen, *program_of(working, layout.size, label, None))
@@ -159,9 +156,8 @@ def _positions(layout: Layout, name: str) -> list[int]:
             label = str(name).removeprefix(f"{parameter}.")
             flags |= np.array([column == label for column in design.names], bool)
             for term in design.terms:
-                flags[list(term.columns)] |= spelt(term.label) == spelt(label) or (
-                    name == parameter and bool(term.factors)
-                )
+                is_whole = name == parameter and bool(term.factors)
+                flags[list(term.columns)] |= is_whole or spelt(term.label) == spelt(label)
                 choices += [term.label] * bool(term.factors)
         is_named |= layout.columns_to_coordinates(parameter, flags)
     if not is_named.any():

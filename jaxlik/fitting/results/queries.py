@@ -41,13 +41,13 @@ def _tail(density: Density, x: Array, values: Values, *, is_upper: bool) -> Arra
     return with_ends(value, is_below, x >= domain.high, is_upper=is_upper)
 
 
-def _uncensored(density: Density) -> Density:
+def uncensored(density: Density) -> Density:
     return getattr(density, "uncensored", density)
 
 
 def _inverting(density: Density, name: str, body: Callable[..., Array], first: str | None) -> Query:
     """`body(distribution)` or `body(distribution, first)`, for a density that is known by its tails."""
-    density = _uncensored(density)
+    density = uncensored(density)
 
     def at(*arguments: Any) -> Array:
         distribution = numeric.Distribution(
@@ -115,7 +115,7 @@ def sample(density: Density) -> Query:
 def placement(density: Density) -> Query:
     """The log-probabilities below what was observed, of it (−inf at a continuous point), and above it."""
     _need_tails(density, "A quantile residual")
-    inner, roles = _uncensored(density), dict(getattr(density, "roles", ()))
+    inner, roles = uncensored(density), dict(getattr(density, "roles", ()))
     kind = (inner.domain or SUPPORTS["real"]).kind
     if density.censoring and not roles:
         raise InputError("Residuals of censored responses need a model from jl.censored.")
@@ -123,9 +123,8 @@ def placement(density: Density) -> Query:
     def parts(y: Array, values: Values) -> Array:
         x = jnp.asarray(y, float)
         has_mass = (kind == "discrete") | ((kind == "mixed") & (x == 0))
-        below = _tail(
-            inner, jnp.where(has_mass, x - (1.0 if kind == "discrete" else 1e-300), x), values, is_upper=False
-        )
+        just_below = jnp.where(has_mass, x - (1.0 if kind == "discrete" else 1e-300), x)
+        below = _tail(inner, just_below, values, is_upper=False)
         end = jnp.asarray(values[roles["upper"]], float) if "upper" in roles else x
         is_left, is_right = (values[roles[side]] != 0 if side in roles else False for side in ("left", "right"))
         mass = jnp.where(has_mass | is_left | is_right | (end > x), call(density.logpdf, values, y), -jnp.inf)

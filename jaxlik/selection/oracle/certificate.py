@@ -103,8 +103,4 @@ class Certificate(Displayed):
             )
         return [Note(words) for words in notes]
 
-    def text(self) -> str:
-        return self.summary().text()
-
-    def html(self) -> str:
-        return self.summary().html()
+    _shown = summary

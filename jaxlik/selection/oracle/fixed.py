@@ -9,7 +9,7 @@ from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError, check_choice, did_you_mean
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.results.prediction import Prediction
+from jaxlik.fitting.results.fits import Results
 from jaxlik.selection.contest import Contest
 from jaxlik.selection.lineup import Lineup
 from jaxlik.selection.losses import losses_of
@@ -26,7 +26,7 @@ def losses(densities: Any, data: Any, params: Mapping[str, Any] | None = None, *
     """
     for name in options:
         check_choice("option", name, ("missing", "device"))
-    if isinstance(densities, Prediction):
+    if isinstance(densities, Results):
         found = -np.atleast_2d(densities.logpdf(data))
         return found[:, ~np.isnan(found).all(axis=0)]
     plans, parts = Contest.of(densities, data, Options.of(options)).plans, []

@@ -1,0 +1,63 @@
+"""Arrays with a row for each member of a solution: its estimates, its criteria, and any function of its maximum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxlik.engine import linalg
+from jaxlik.engine.runtime.memory import require_memory
+from jaxlik.engine.solve.driver import Status
+from jaxlik.fitting.batch import computing
+from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.results.covariances import Conditional, Regressors, regressors_of, why_not
+from jaxlik.fitting.solve import Solution
+
+
+def estimates(solution: Solution, *, by_parameter: bool = False) -> Any:
+    """(m, k) values as they are reported, or a dict of them, with NaN where there is no estimate."""
+    outcome, keep, layout = solution.outcome, solution.batch.keep, solution.batch.layout
+    is_known = (outcome.is_active & ~outcome.is_aliased) | (False if keep is None else ~keep)
+    beta = np.where(is_known & (outcome.status != Status.INVALID)[:, None], outcome.beta, np.nan)
+    with np.errstate(all="ignore"):
+        return layout.params(beta) if by_parameter else layout.reported(beta)
+
+
+def gather(solution: Solution, function: Callable[[Maxima], np.ndarray], *shape: int, work: float = 0) -> np.ndarray:
+    """(m, *shape): a function of the ranked maxima. It is NaN for other members, and where a result is shorter.
+
+    Members come a few at a time, if the result or the `work` for each takes many numbers.
+    """
+    numbers = float(np.prod(shape, dtype=float))
+    require_memory(16 * len(solution) * numbers, "This result")
+    result = np.full((len(solution), *shape), np.nan)
+    if result.size == 0:
+        return result
+    with computing(solution.batch.backend):
+        for maxima in solution.all_maxima():
+            if maxima.is_ranked.any():
+                ranked = maxima if maxima.is_ranked.all() else maxima.take(np.flatnonzero(maxima.is_ranked))
+                for _, piece in ranked.pieces(max(numbers, work)):
+                    values = function(piece)
+                    where: Any = piece.index, *map(slice, values.shape[1:])
+                    result[where] = values
+    return result
+
+
+def in_sample_criterion(solution: Solution, regressors: Regressors | None = None) -> np.ndarray:
+    """(m,): −2 loglik + 2 tr(J⁻¹K_c). To compare candidates, give them all `regressors_of(*their bindings)`."""
+    if why_not(solution.batch, "conditional"):
+        return np.full(len(solution), np.nan)
+    meat = Conditional(regressors_of(solution.batch.layout.binding) if regressors is None else regressors)
+    trace = gather(solution, lambda one: linalg.diagonal(meat(one)).sum(axis=1) + one.maximum.at_edge.sum(axis=1))
+    return 2 * (trace - solution.outcome.loglik)
+
+
+def criterion(solution: Solution, name: str) -> np.ndarray:
+    """(m,): "tic", "loo", "aic" or "bic". It is NaN for a member without a verified maximum."""
+    outcome, batch = solution.outcome, solution.batch
+    if name in ("tic", "loo"):
+        return -2 * outcome.loglik + (2 * outcome.trace if name == "tic" else outcome.loo_charge)
+    is_valid = (outcome.status <= Status.BOUNDARY) & (batch.dataset.weights is None and batch.penalty is None)
+    cost = 2.0 if name == "aic" else np.log(np.maximum(outcome.n, 1))
+    return np.where(is_valid, -2 * outcome.loglik + cost * outcome.is_active.sum(axis=1), np.nan)
