@@ -8,7 +8,7 @@ import numpy as np
 from jaxlik.errors import InputError, check_probability, check_whole
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
-from jaxlik.selection.lineup import Field
+from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.losses import blocks, losses_of
 from jaxlik.selection.ranking import Ranking
 
@@ -16,28 +16,28 @@ MOST_CONTENDERS = 4096
 _SAME_DENSITY = 1e-2  # a standard error on the criterion's scale, below which two fits differ by rounding alone
 
 
-def _deviations(field: Field, entries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _deviations(fitted: CandidateFits, entries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Positions in `entries`, and the independent parts of the error in their −2 loglik."""
-    for lineup, where, members in field.split(entries):
-        for index, losses in losses_of(lineup.batch.take(members), lineup.solution.outcome.beta[members]):
-            yield where[index], 2 * losses.deviations(field.dataset.lags)
+    for candidates, where, members in fitted.split(entries):
+        for index, losses in losses_of(candidates.batch.take(members), candidates.solution.outcome.beta[members]):
+            yield where[index], 2 * losses.deviations(fitted.dataset.lags)
 
 
 def _places(ranking: Ranking) -> np.ndarray:
     """For each ranked entry, in order: how many of its source's come before it."""
-    source = ranking.field.source[ranking.ranked]
+    source = ranking.fitted.source[ranking.ranked]
     return np.arange(len(source)) - np.searchsorted(source, source)
 
 
 def _against_winners(ranking: Ranking, entries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """As `_deviations`, less those of each entry's winner."""
-    field = ranking.field
-    sources, owner = np.unique(field.source[entries], return_inverse=True)
-    longest = int(field.dataset.lengths[sources].max())
-    winners = np.zeros((len(sources), longest + min(field.dataset.lags or 0, longest)))
-    for where, parts in _deviations(field, ranking.first[sources]):
+    fitted = ranking.fitted
+    sources, owner = np.unique(fitted.source[entries], return_inverse=True)
+    longest = int(fitted.dataset.lengths[sources].max())
+    winners = np.zeros((len(sources), longest + min(fitted.dataset.lags or 0, longest)))
+    for where, parts in _deviations(fitted, ranking.first[sources]):
         winners[where, : parts.shape[1]] = parts
-    for where, parts in _deviations(field, entries):
+    for where, parts in _deviations(fitted, entries):
         yield where, parts - winners[owner[where], : parts.shape[1]]
 
 
@@ -46,24 +46,24 @@ def differences(ranking: Ranking, top: int | None) -> Any:
 
     if top is not None:
         check_whole("top", top, 1)
-    field, entries = ranking.field, ranking.ranked[_places(ranking) < (top or np.inf)]
+    fitted, entries = ranking.fitted, ranking.ranked[_places(ranking) < (top or np.inf)]
     se, sources = np.zeros(len(entries)), np.flatnonzero(ranking.has_winner)
-    is_rival = entries != ranking.first[field.source[entries]]
-    for block in blocks(field.dataset.lengths[sources]):
-        if len(due := np.flatnonzero(np.isin(field.source[entries], sources[block]) & is_rival)):
+    is_rival = entries != ranking.first[fitted.source[entries]]
+    for block in blocks(fitted.dataset.lengths[sources]):
+        if len(due := np.flatnonzero(np.isin(fitted.source[entries], sources[block]) & is_rival)):
             for where, parts in _against_winners(ranking, entries[due]):
                 se[due[where]] = np.sqrt((parts * parts).sum(axis=1))
-    delta, is_nested = ranking.delta[entries], _is_nested(field, entries, ranking.first[field.source[entries]])
+    delta, is_nested = ranking.delta[entries], _is_nested(fitted, entries, ranking.first[fitted.source[entries]])
     z = delta / np.where(se > _SAME_DENSITY, se, np.nan)
     pvalue = np.where(is_nested, np.nan, 2 * ndtr(-z))
     return ranking.frame(entries, delta=delta, se=se, z=z, pvalue=pvalue, nested=is_nested & is_rival)
 
 
-def _is_nested(field: Field, entries: np.ndarray, others: np.ndarray) -> np.ndarray:
+def _is_nested(fitted: CandidateFits, entries: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Whether one of each pair is the other with some coordinates held, as far as their names and values show."""
     is_nested = np.zeros(len(entries), bool)
-    for right, where, theirs in field.split(others):
-        for left, within, mine in field.split(entries[where]):
+    for right, where, theirs in fitted.split(others):
+        for left, within, mine in fitted.split(entries[where]):
             models = left.batch.layout.model, right.batch.layout.model
             if models[0].density.logpdf is not models[1].density.logpdf or models[0].columns != models[1].columns:
                 continue
@@ -79,34 +79,34 @@ def _is_nested(field: Field, entries: np.ndarray, others: np.ndarray) -> np.ndar
     return is_nested
 
 
-def _free(lineup: Any, members: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _free(candidates: Any, members: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """By name: which members estimate each coordinate, and their values of each fixed argument."""
-    batch, layout = lineup.batch.take(members), lineup.batch.layout
+    batch, layout = candidates.batch.take(members), candidates.batch.layout
     names = (name.removesuffix(".Intercept") for name in layout.names)
     fixed = {name: np.asarray(one.argument())[None] for name, one in layout.model.fixed.items()}
-    return dict(zip(names, lineup.is_kept(members).T)), fixed | dict(batch.constants)
+    return dict(zip(names, candidates.is_kept(members).T)), fixed | dict(batch.constants)
 
 
 def confidence_set(ranking: Ranking, level: float, draws: int, seed: int) -> Any:
     check_probability("level", level)
     check_whole("draws", draws, 100)
     check_whole("seed", seed, 0)
-    field, entries, places = ranking.field, ranking.ranked, _places(ranking)
-    counts = np.bincount(field.source[entries], minlength=len(ranking.names))
+    fitted, entries, places = ranking.fitted, ranking.ranked, _places(ranking)
+    counts = np.bincount(fitted.source[entries], minlength=len(ranking.names))
     if counts.max() > MOST_CONTENDERS:
         raise InputError(
             f"A confidence set compares every pair of candidates, and {counts.max():,} are over the limit of "
             f"{MOST_CONTENDERS:,}. Use max_terms or keep, or look at term_weights() or differences(top=...)."
         )
     pvalue, sources = np.ones(len(entries)), np.flatnonzero(counts > 1)
-    lengths = field.dataset.lengths[sources]
+    lengths = fitted.dataset.lengths[sources]
     for block in blocks(np.maximum(lengths, draws // 2), counts[sources]):
-        due = np.flatnonzero(np.isin(field.source[entries], sources[block]))
-        some, cells = entries[due], (np.searchsorted(sources[block], field.source[entries[due]]), places[due])
-        width = min(int(lengths[block].max()) + (field.dataset.lags or 0), allowances.MOST_PARTS)
+        due = np.flatnonzero(np.isin(fitted.source[entries], sources[block]))
+        some, cells = entries[due], (np.searchsorted(sources[block], fitted.source[entries[due]]), places[due])
+        width = min(int(lengths[block].max()) + (fitted.dataset.lags or 0), allowances.MOST_PARTS)
         values = np.full((len(block), counts[sources[block]].max()), np.nan)
         parts, sizes = np.zeros((*values.shape, width)), np.zeros(values.shape, int)
-        values[cells], sizes[cells] = ranking.delta[some], field.k[some]
+        values[cells], sizes[cells] = ranking.delta[some], fitted.k[some]
         for where, found in _against_winners(ranking, some):
             found = allowances.sketched(found, seed)
             parts[cells[0][where], cells[1][where], : found.shape[1]] = found

@@ -11,7 +11,7 @@ from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.results.covariances import regressors_of, why_not
 from jaxlik.fitting.results.per_member import criterion as of_solution
 from jaxlik.fitting.results.per_member import in_sample_criterion
-from jaxlik.selection.lineup import Field, Lineup
+from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses
 
@@ -51,67 +51,69 @@ class Criterion:
             need_rows(batches, "Cross-validation")
         return cls(given, folds, seed, None, batches)
 
-    def scores(self, field: Field) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, fitted: CandidateFits) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's value, (E,), and the name of the criterion that each source is ranked by, (S,)."""
-        names = np.full(len(field.dataset.lengths), "tic" if self.name == "auto" else self.name, object)
+        names = np.full(len(fitted.dataset.lengths), "tic" if self.name == "auto" else self.name, object)
         if self.name != "auto":
-            return self.values(field), names
-        for lineup in field.lineups:
-            if not lineup.batch.checks_leverage:
-                lineup.solution.with_leave_one_out(np.ones(len(lineup.batch), bool))
+            return self.values(fitted), names
+        for candidates in fitted.batches:
+            if not candidates.batch.checks_leverage:
+                candidates.solution.with_leave_one_out(np.ones(len(candidates.batch), bool))
         is_loo = np.zeros(len(names), bool)
-        is_loo[field.source[field.outcome("is_leveraged")]] = True
-        values = plain(field, "tic")
+        is_loo[fitted.source[fitted.outcome("is_leveraged")]] = True
+        values = plain(fitted, "tic")
         if is_loo.any():
-            names[is_loo], values = "loo", np.where(is_loo[field.source], _leave_one_out(field, is_loo), values)
+            names[is_loo], values = "loo", np.where(is_loo[fitted.source], _leave_one_out(fitted, is_loo), values)
         return values, names
 
-    def values(self, field: Field) -> np.ndarray:
+    def values(self, fitted: CandidateFits) -> np.ndarray:
         if self.name == "loo":
-            return _leave_one_out(field, np.ones(len(field.dataset.lengths), bool))
+            return _leave_one_out(fitted, np.ones(len(fitted.dataset.lengths), bool))
         if self.name == "aicc":
-            room = field.outcome("n") - field.k - 1
-            return plain(field, "aic") + 2 * field.k * (field.k + 1) / np.where(room > 0, room, np.nan)
+            room = fitted.outcome("n") - fitted.k - 1
+            return plain(fitted, "aic") + 2 * fitted.k * (fitted.k + 1) / np.where(room > 0, room, np.nan)
         if self.name == "cv":
-            work = lambda lineups: held_out_losses(lineups, self.folds, self.seed)
-            return 2 * _remembered(field, ("cv", self.folds, self.seed), work)
+            work = lambda batches: held_out_losses(batches, self.folds, self.seed)
+            return 2 * _remembered(fitted, ("cv", self.folds, self.seed), work)
         if self.name == "in_sample_tic":
             regressors = regressors_of(*(batch.layout.binding for batch in self.batches))
-            work = lambda lineups: [in_sample_criterion(one.solution, regressors) for one in lineups]
-            return _remembered(field, self.name, work)
+            work = lambda batches: [in_sample_criterion(one.solution, regressors) for one in batches]
+            return _remembered(fitted, self.name, work)
         if self.name == "custom":
-            entries, values = np.flatnonzero(field.is_verified), np.full(len(field.source), np.nan)
-            values[entries] = by_candidate(self.penalties, field, entries, "criterion") - 2 * field.loglik[entries]
+            entries, values = np.flatnonzero(fitted.is_verified), np.full(len(fitted.source), np.nan)
+            values[entries] = by_candidate(self.penalties, fitted, entries, "criterion") - 2 * fitted.loglik[entries]
             return values
-        return plain(field, self.name)
+        return plain(fitted, self.name)
 
 
-def plain(field: Field, name: str) -> np.ndarray:
+def plain(fitted: CandidateFits, name: str) -> np.ndarray:
     """A criterion that every fit has."""
-    return field.join(lambda one: of_solution(one.solution, name))
+    return fitted.join(lambda one: of_solution(one.solution, name))
 
 
-def _leave_one_out(field: Field, is_wanted: np.ndarray) -> np.ndarray:
-    for lineup in field.lineups:
-        lineup.solution.with_leave_one_out(is_wanted[lineup.batch.source])
-    return plain(field, "loo")
+def _leave_one_out(fitted: CandidateFits, is_wanted: np.ndarray) -> np.ndarray:
+    for candidates in fitted.batches:
+        candidates.solution.with_leave_one_out(is_wanted[candidates.batch.source])
+    return plain(fitted, "loo")
 
 
-def _remembered(field: Field, key: Any, work: Callable[[list[Lineup]], list[np.ndarray]]) -> np.ndarray:
-    if due := [one for one in field.lineups if key not in one.charges]:
-        for lineup, values in zip(due, work(due)):
-            lineup.charges[key] = values
-    return np.where(field.is_verified, field.join(lambda one: one.charges[key]), np.nan)
+def _remembered(
+    fitted: CandidateFits, key: Any, work: Callable[[list[CandidateBatch]], list[np.ndarray]]
+) -> np.ndarray:
+    if due := [one for one in fitted.batches if key not in one.charges]:
+        for candidates, values in zip(due, work(due)):
+            candidates.charges[key] = values
+    return np.where(fitted.is_verified, fitted.join(lambda one: one.charges[key]), np.nan)
 
 
 def by_candidate(
-    given: Mapping[str, float] | Callable[[Any], Any], field: Field, entries: np.ndarray, what: str
+    given: Mapping[str, float] | Callable[[Any], Any], fitted: CandidateFits, entries: np.ndarray, what: str
 ) -> Any:
     """A user's number for each of the entries: from a mapping by candidate, or a function of a table of them."""
     if callable(given):
-        found = given(field.describe(entries))
+        found = given(fitted.describe(entries))
     else:
-        labels = field.labels[field.candidate[entries]]
+        labels = fitted.labels[fitted.candidate[entries]]
         for label in set(labels) - set(given.keys()):
             raise InputError(f"{what} has no number for the candidate {label!r}. {did_you_mean(label, given.keys())}")
         found = [given[label] for label in labels]

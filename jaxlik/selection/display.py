@@ -20,41 +20,41 @@ _CLOSE = 2.0  # a smaller difference in the criterion says little
 
 
 def estimates(ranking: Ranking) -> Any:
-    field, has_winner = ranking.field, ranking.has_winner
+    fitted, has_winner = ranking.fitted, ranking.has_winner
     winners, lacking = ranking.first[has_winner], ranking.first[~has_winner]
     blank = np.full(len(lacking), np.nan)
     parts: list[tuple[Any, ...]] = [(lacking, np.full(len(lacking), None), blank, blank)]
-    for lineup, where, members in field.split(winners):
-        fits = Fits(lineup.solution.take(members))
-        row, column = np.nonzero(lineup.is_kept(members))
+    for candidates, where, members in fitted.split(winners):
+        fits = Fits(candidates.solution.take(members))
+        row, column = np.nonzero(candidates.is_kept(members))
         names = np.array(fits.names, object)[column]
         parts.append((winners[where][row], names, fits.estimate[row, column], fits.se()[row, column]))
-        bare = winners[where][~lineup.is_kept(members).any(axis=1)]
+        bare = winners[where][~candidates.is_kept(members).any(axis=1)]
         parts.append((bare, np.full(len(bare), None), *np.full((2, len(bare)), np.nan)))
     columns = list(map(np.concatenate, zip(*parts)))
-    entries, names, estimate, se = (one[np.argsort(field.source[columns[0]], kind="stable")] for one in columns)
-    status, n = STATUS_NAMES[field.status[entries]], np.rint(field.outcome("n")[entries]).astype(np.int64)
+    entries, names, estimate, se = (one[np.argsort(fitted.source[columns[0]], kind="stable")] for one in columns)
+    status, n = STATUS_NAMES[fitted.status[entries]], np.rint(fitted.outcome("n")[entries]).astype(np.int64)
     frame = ranking.frame(entries, status=status, n=n, weight=ranking.weight[entries], name=names)
     frame = frame.assign(estimate=estimate, se=se)
-    frame["candidate"] = frame["candidate"].where(has_winner[field.source[entries]], None)
+    frame["candidate"] = frame["candidate"].where(has_winner[fitted.source[entries]], None)
     frame.attrs["note"] = IGNORES_SELECTION
     return frame
 
 
 def summary(ranking: Ranking, top: int) -> Report:
     check_whole("top", top, 1)
-    field, keys, doubts = ranking.field, ranking.field.dataset.keys, ranking.doubts()
+    fitted, keys, doubts = ranking.fitted, ranking.fitted.dataset.keys, ranking.doubts()
     verdict, *rest = _of_one(ranking, top) if keys is None else _of_many(ranking, top)
-    scope = f"on {field.outcome('n').max():,.0f} rows" if keys is None else f"for each of {len(keys):,} keys"
-    title = f"Selection among {len(field.labels):,} candidates, {scope}"
+    scope = f"on {fitted.outcome('n').max():,.0f} rows" if keys is None else f"for each of {len(keys):,} keys"
+    title = f"Selection among {len(fitted.labels):,} candidates, {scope}"
     return Report(title, [verdict, *([Note(doubts, is_alarm=True)] if doubts else []), *rest])
 
 
 def _of_one(ranking: Ranking, top: int) -> list[Displayed]:
-    field, name, shown = ranking.field, ranking.names[0], ranking.order[:top]
-    labels = field.labels[field.candidate[shown]]
-    columns = [labels, STATUS_NAMES[field.status[shown]], field.k[shown], field.outcome("trace")[shown]]
-    columns += [map(Rounded, one[shown]) for one in (field.loglik, ranking.values, ranking.delta)]
+    fitted, name, shown = ranking.fitted, ranking.names[0], ranking.order[:top]
+    labels = fitted.labels[fitted.candidate[shown]]
+    columns = [labels, STATUS_NAMES[fitted.status[shown]], fitted.k[shown], fitted.outcome("trace")[shown]]
+    columns += [map(Rounded, one[shown]) for one in (fitted.loglik, ranking.values, ranking.delta)]
     columns.append([Rounded(one, 3) for one in ranking.weight[shown]])
     header = ["candidate", "status", "k", "effective", "loglik", name, "delta", "weight"]
     table = Table(header, list(zip(*columns)), f"The first {top}" * (len(ranking.order) > top), digits=3)
@@ -63,27 +63,27 @@ def _of_one(ranking: Ranking, top: int) -> list[Displayed]:
     words = f"The best by {TITLES[name]} is {labels[0]!r}, with weight {ranking.weight[shown[0]]:.2f}."
     if rivals := int((ranking.delta < _CLOSE).sum()) - 1:
         words += f" It is a close call: {rivals:,} more {'is' if rivals == 1 else 'are'} within {_CLOSE:g} of it."
-    if field.status[shown[0]] == Status.BOUNDARY:
+    if fitted.status[shown[0]] == Status.BOUNDARY:
         words += " It lies on a boundary, so a simpler model fits as well."
-    if name == "loo" and field.outcome("is_leveraged").any():
+    if name == "loo" and fitted.outcome("is_leveraged").any():
         words += " Some row or cluster has high leverage, where TIC would charge too little."
     winner = Table.of(estimates(ranking)[["name", "estimate", "se"]], "The winner's estimates")
     return [Note(words), table, winner, Note(IGNORES_SELECTION)]
 
 
 def _of_many(ranking: Ranking, top: int) -> list[Displayed]:
-    field, has_winner, count = ranking.field, ranking.has_winner, len(ranking.field.labels)
+    fitted, has_winner, count = ranking.fitted, ranking.has_winner, len(ranking.fitted.labels)
     criteria = ", ".join(f"{TITLES[name]} for {n:,}" for name, n in Counter(ranking.names[has_winner]).most_common())
     words = f"{has_winner.sum():,} of {len(has_winner):,} keys have a winner" + f", by {criteria}" * bool(criteria)
-    close = np.bincount(field.source[ranking.delta < _CLOSE], minlength=len(has_winner)) > 1
+    close = np.bincount(fitted.source[ranking.delta < _CLOSE], minlength=len(has_winner)) > 1
     words += f". For {close.sum():,} it is a close call, with a rival within {_CLOSE:g}."
-    wins = np.bincount(field.candidate[ranking.first[has_winner]], minlength=count)
-    weight = np.bincount(field.candidate, ranking.weight, count) / max(has_winner.sum(), 1)
+    wins = np.bincount(fitted.candidate[ranking.first[has_winner]], minlength=count)
+    weight = np.bincount(fitted.candidate, ranking.weight, count) / max(has_winner.sum(), 1)
     statuses = {
-        int(x): np.bincount(field.candidate[field.status == x], minlength=count) for x in np.unique(field.status)
+        int(x): np.bincount(fitted.candidate[fitted.status == x], minlength=count) for x in np.unique(fitted.status)
     }
     rows = [
-        [field.labels[c], wins[c], Rounded(weight[c], 3), *(one[c] for one in statuses.values())]
+        [fitted.labels[c], wins[c], Rounded(weight[c], 3), *(one[c] for one in statuses.values())]
         for c in np.lexsort((-weight, -wins))[:top]
     ]
     header = ["candidate", "wins", "mean weight", *STATUS_NAMES[list(statuses)]]

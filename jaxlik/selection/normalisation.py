@@ -17,14 +17,14 @@ from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.mass import POINTS, total_mass
 from jaxlik.model.density import call
-from jaxlik.selection.contest import Contest
-from jaxlik.selection.lineup import Field
+from jaxlik.selection.batches import CandidateFits
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.resampling import Piece, Resample, is_streamed
 
 _TOLERANCE = 1e-3
 _PROBES = 4  # rows, of one fit or of several
 _ANCHORS = 64  # responses that show where the mass is
-_MOST_CHECKS = 8  # of lineups that share a function
+_MOST_CHECKS = 8  # of batches that share a function
 
 
 @dataclass(frozen=True)
@@ -50,22 +50,22 @@ def check_density(model: Any, data: Any = None, **options: Any) -> DensityCheck:
     if isinstance(model, Results):
         solution = model._solution
     else:
-        contest = Contest.of([model], data, Options.of(options))
-        solution = contest.run(contest.criterion("tic", 2)).lineups[0].solution
+        problem = SelectionProblem.of([model], data, Options.of(options))
+        solution = problem.run(problem.criterion("tic", 2)).batches[0].solution
     if obstacle := _obstacle(solution):
         raise InputError(f"{solution.batch.layout.model.name} cannot be checked: {obstacle}.")
     return _check(solution)
 
 
-def require_normalised(field: Field) -> None:
+def require_normalised(fitted: CandidateFits) -> None:
     checked: list[Any] = []
-    for lineup in field.lineups:
-        density = lineup.batch.layout.model.density
-        if density.normalised or checked.count(density.logpdf) >= _MOST_CHECKS or _obstacle(lineup.solution):
+    for candidates in fitted.batches:
+        density = candidates.batch.layout.model.density
+        if density.normalised or checked.count(density.logpdf) >= _MOST_CHECKS or _obstacle(candidates.solution):
             continue
         checked.append(density.logpdf)
-        if not (result := _check(lineup.solution)):
-            raise InputError(f"The candidate {lineup.labels[0]!r} cannot be compared with others. {result.message}")
+        if not (result := _check(candidates.solution)):
+            raise InputError(f"The candidate {candidates.labels[0]!r} cannot be compared with others. {result.message}")
 
 
 def _obstacle(solution: Solution) -> str:

@@ -10,16 +10,16 @@ from jaxlik.errors import FitWarning, warn
 from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.render import Report
 from jaxlik.selection import averaging, comparison, display, stability
-from jaxlik.selection.contest import Contest
+from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.criteria import Criterion
 from jaxlik.selection.lazy import OnDemand
-from jaxlik.selection.lineup import Field
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.ranking import Ranking
 
 
-def ranked(contest: Contest, field: Field, criterion: Criterion) -> "Selection":
+def ranked(problem: SelectionProblem, fitted: CandidateFits, criterion: Criterion) -> "Selection":
     """The selection, with one warning if an unranked candidate might have won."""
-    selection = Selection(contest, Ranking.of(field, criterion), criterion)
+    selection = Selection(problem, Ranking.of(fitted, criterion), criterion)
     if doubts := selection.doubts():
         warn(doubts, FitWarning)
     return selection
@@ -28,12 +28,12 @@ def ranked(contest: Contest, field: Field, criterion: Criterion) -> "Selection":
 class Selection:
     """Candidates in order of a criterion. With `by` or `over`, each key has its own order, and tables have a `key`."""
 
-    def __init__(self, contest: Contest, ranking: Ranking, criterion: Criterion) -> None:
-        self._contest, self._ranking, self._criterion = contest, ranking, criterion
-        self._field, self._keys = ranking.field, ranking.field.dataset.keys
+    def __init__(self, problem: SelectionProblem, ranking: Ranking, criterion: Criterion) -> None:
+        self._problem, self._ranking, self._criterion = problem, ranking, criterion
+        self._fitted, self._keys = ranking.fitted, ranking.fitted.dataset.keys
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self._contest, self._ranking, self._criterion)
+        return Selection, (self._problem, self._ranking, self._criterion)
 
     def _by_key(self, values: np.ndarray, name: str) -> Any:
         import pandas as pd
@@ -50,26 +50,26 @@ class Selection:
     @cached_property
     def best(self) -> Any:
         """The winner's `Fit`. With `by` or `over`, a mapping from each key to its winner's."""
-        winner = lambda source: Fit(self._field.own(self._ranking.first[source : source + 1]))
+        winner = lambda source: Fit(self._fitted.own(self._ranking.first[source : source + 1]))
         return winner(0) if self._keys is None else OnDemand(self._keys.tolist(), winner)
 
     @cached_property
     def fits(self) -> Mapping[str, Any]:
         """Each candidate's `Fit`. With `by` or `over`, its `Fits`, for the keys at which it was fitted."""
-        field, kind = self._field, Fit if self._keys is None else Fits
+        fitted, kind = self._fitted, Fit if self._keys is None else Fits
 
         def fits_of(candidate: int) -> Any:
-            entries = np.flatnonzero(field.candidate == candidate)
-            return kind(field.own(entries[np.argsort(field.source[entries])]))
+            entries = np.flatnonzero(fitted.candidate == candidate)
+            return kind(fitted.own(entries[np.argsort(fitted.source[entries])]))
 
-        return OnDemand(field.labels.tolist(), fits_of)
+        return OnDemand(fitted.labels.tolist(), fits_of)
 
     @property
     def winners(self) -> Any:
         """With `by` or `over`: a Series from each key to its winner, or to None if no candidate is ranked."""
         if self._keys is None:
             raise AttributeError("winners needs by= or over=. The one winner here is .best.")
-        labels = self._field.labels[self._field.candidate[self._ranking.first]]
+        labels = self._fitted.labels[self._fitted.candidate[self._ranking.first]]
         labels[~self._ranking.has_winner] = None
         return self._by_key(labels, "candidate")
 
@@ -92,7 +92,7 @@ class Selection:
 
     def rerank(self, criterion: Any, *, folds: int = 10) -> "Selection":
         """The same fits in order of another criterion. Only "cv" fits anything new, and a search is not run again."""
-        return ranked(self._contest, self._field, self._contest.criterion(criterion, folds))
+        return ranked(self._problem, self._fitted, self._problem.criterion(criterion, folds))
 
     def differences(self, top: int | None = None) -> Any:
         """Each ranked candidate's `delta` from the winner, its standard error `se`, and Vuong's `z` and `pvalue`.
@@ -110,7 +110,7 @@ class Selection:
 
     def frequencies(self, replicates: int = 200, *, seed: int = 0) -> Any:
         """How often each candidate wins when the whole selection, searches too, is run on bootstrap samples."""
-        return stability.frequencies(self._contest, self._ranking, self._criterion, replicates, seed)
+        return stability.frequencies(self._problem, self._ranking, self._criterion, replicates, seed)
 
     def term_weights(self) -> Any:
         """For each term, the summed `weight` of the candidates that have it."""
@@ -130,4 +130,4 @@ class Selection:
 
     def __repr__(self) -> str:
         keys = "" if self._keys is None else f" for each of {len(self._keys):,} keys"
-        return f"<Selection among {len(self._field.labels):,} candidates{keys}>"
+        return f"<Selection among {len(self._fitted.labels):,} candidates{keys}>"

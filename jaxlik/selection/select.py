@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlik.fitting.api import Options
-from jaxlik.selection.contest import Contest
 from jaxlik.selection.normalisation import require_normalised
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.result import Selection, ranked
 
 
@@ -30,8 +30,8 @@ def select(
         folds: For "cv". They are drawn with `seed`.
         options: Those of `fit`.
     """
-    contest = Contest.of(candidates, data, Options.of(options), by, over)
-    rule = contest.criterion(criterion, folds)
-    field = contest.run(rule)
-    require_normalised(field)
-    return ranked(contest, field, rule)
+    problem = SelectionProblem.of(candidates, data, Options.of(options), by, over)
+    rule = problem.criterion(criterion, folds)
+    fitted = problem.run(rule)
+    require_normalised(fitted)
+    return ranked(problem, fitted, rule)

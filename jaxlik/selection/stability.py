@@ -9,22 +9,22 @@ import numpy as np
 
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.errors import check_whole
-from jaxlik.selection.contest import Contest
 from jaxlik.selection.criteria import Criterion
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.ranking import Ranking
 from jaxlik.selection.resampling import Piece, Resample, in_groups, need_rows, replicate
 
 
-def frequencies(contest: Contest, ranking: Ranking, criterion: Criterion, replicates: int, seed: int) -> Any:
+def frequencies(problem: SelectionProblem, ranking: Ranking, criterion: Criterion, replicates: int, seed: int) -> Any:
     """A row for each candidate that ever wins, and for the winner. A candidate of None counts samples with none."""
     import pandas as pd
 
     check_whole("replicates", replicates, 1)
     check_whole("seed", seed, 0)
-    need_rows([plan.base for plan in contest.plans], "The bootstrap")
-    dataset, field, sources = contest.dataset, ranking.field, np.flatnonzero(ranking.has_winner)
-    members = np.bincount(field.source) * ranking.has_winner
-    wins = Counter(dict.fromkeys(zip(sources, field.labels[field.candidate[ranking.first[sources]]]), 0))
+    need_rows([plan.base for plan in problem.plans], "The bootstrap")
+    dataset, fitted, sources = problem.dataset, ranking.fitted, np.flatnonzero(ranking.has_winner)
+    members = np.bincount(fitted.source) * ranking.has_winner
+    wins = Counter(dict.fromkeys(zip(sources, fitted.labels[fitted.candidate[ranking.first[sources]]]), 0))
     wins.update({(source, None): replicates for source in np.flatnonzero(~ranking.has_winner)})
     # Copies of one row in different folds would let a candidate see the rows that it is tested on.
     ties_copies = criterion.name == "cv" and dataset.cluster is None and dataset.lags is None
@@ -45,10 +45,10 @@ def frequencies(contest: Contest, ranking: Ranking, criterion: Criterion, replic
             resample = Resample.of(dataset, [piece for (piece,) in group])
             if dataset.keys is not None:
                 resample = replace(resample, dataset=replace(resample.dataset, keys=dataset.keys[resample.parents]))
-            again = contest.on(resample)
+            again = problem.on(resample)
             rule = criterion if criterion.name == "custom" else again.criterion(criterion.name, criterion.folds)
             found = Ranking.of(again.run(rule, progress), rule)
-            labels = found.field.labels[found.field.candidate[found.first]]
+            labels = found.fitted.labels[found.fitted.candidate[found.first]]
             labels[~found.has_winner] = None
             wins.update(zip(resample.parents, labels))
     rows = sorted(wins, key=lambda pair: (pair[0], -wins[pair]))

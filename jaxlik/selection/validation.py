@@ -8,20 +8,20 @@ import numpy as np
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.solve import solve
-from jaxlik.selection.lineup import Field, Lineup
+from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.losses import losses_of
 from jaxlik.selection.resampling import Piece, Resample, in_groups, matches, partition
 
 
-def held_out_losses(lineups: Sequence[Lineup], folds: int, seed: int) -> list[np.ndarray]:
-    """For each lineup, (m,): the loss of every row under the fit to the other folds, summed.
+def held_out_losses(batches: Sequence[CandidateBatch], folds: int, seed: int) -> list[np.ndarray]:
+    """For each batch, (m,): the loss of every row under the fit to the other folds, summed.
 
     A fold's fit is used wherever it stopped, so one that separates its rows pays for it on the rest.
     """
-    field = Field(lineups)
-    dataset, ranked = field.dataset, [np.flatnonzero(x.solution.outcome.status <= Status.BOUNDARY) for x in lineups]
-    members = np.bincount(field.source[field.is_verified], minlength=len(dataset.lengths))
-    totals, is_split = [np.zeros(len(one.batch)) for one in lineups], members > 0
+    fitted = CandidateFits(batches)
+    dataset, ranked = fitted.dataset, [np.flatnonzero(x.solution.outcome.status <= Status.BOUNDARY) for x in batches]
+    members = np.bincount(fitted.source[fitted.is_verified], minlength=len(dataset.lengths))
+    totals, is_split = [np.zeros(len(one.batch)) for one in batches], members > 0
 
     def pairs() -> Iterator[tuple[Piece, ...]]:
         for source in np.flatnonzero(members).tolist():
@@ -38,19 +38,19 @@ def held_out_losses(lineups: Sequence[Lineup], folds: int, seed: int) -> list[np
             training, test = (Resample.of(replace(dataset, lags=None), pieces) for pieces in zip(*group))
             # Each fold's weights were scaled to mean 1, and its loss is wanted on the scale of all the rows.
             scale = np.array([1.0 if x.weight is None else np.average(x.weight, weights=x.count) for _, x in group])
-            for lineup, usable, total in zip(lineups, ranked, totals):
-                index, piece = matches(lineup.batch.source[usable], training.parents)
+            for candidates, usable, total in zip(batches, ranked, totals):
+                index, piece = matches(candidates.batch.source[usable], training.parents)
                 if not len(index):
                     continue
                 member = usable[index]
-                batch = replace(lineup.batch.take(member), starts=1, checks_leverage=False, pinned=None)
-                outcome = lineup.solution.outcome
+                batch = replace(candidates.batch.take(member), starts=1, checks_leverage=False, pinned=None)
+                outcome = candidates.solution.outcome
                 if batch.layout.size and not outcome.at_edge[member].any():
                     batch = replace(batch, start=outcome.beta[member])
-                elif lineup.batch.starts > 1:
-                    batch = replace(batch, start=outcome.beta[member], starts=lineup.batch.starts)
+                elif candidates.batch.starts > 1:
+                    batch = replace(batch, start=outcome.beta[member], starts=candidates.batch.starts)
                 found = solve(training.moved(batch, piece), progress, keep=False).outcome
                 np.add.at(total, member[found.status == Status.INVALID], np.nan)
                 for some, losses in losses_of(test.moved(batch, piece), found.beta):
                     np.add.at(total, member[some], losses.total * scale[piece[some]])
-    return [np.where(is_split[one.batch.source], total, np.nan) for one, total in zip(lineups, totals)]
+    return [np.where(is_split[one.batch.source], total, np.nan) for one, total in zip(batches, totals)]

@@ -14,10 +14,10 @@ from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.results.messages import STATUS_NAMES, message
 from jaxlik.fitting.tracing import Query
+from jaxlik.selection.batches import CandidateBatch
 from jaxlik.selection.candidates.sets import named_sets
-from jaxlik.selection.contest import Contest
-from jaxlik.selection.lineup import Lineup
 from jaxlik.selection.normalisation import require_normalised
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.study.passes import Expansion, Losses, rebound
 from jaxlik.study.truth import Columns, Truth
 
@@ -29,7 +29,7 @@ _SCORES = 2**22  # how many row scores are held at once
 class Limit:
     """What C candidates that share a likelihood tend to. Folds come first: (F, C, ...)."""
 
-    lineup: Lineup
+    candidates: CandidateBatch
     beta: np.ndarray  # (C, P) the target, on the link scale
     is_active: np.ndarray  # (C, P) the coordinates that a candidate estimates
     is_moving: np.ndarray  # those of them that are not on an edge
@@ -39,7 +39,7 @@ class Limit:
 
     @property
     def layout(self) -> Layout:
-        return self.lineup.batch.layout
+        return self.candidates.batch.layout
 
     @property
     def target(self) -> np.ndarray:
@@ -68,28 +68,29 @@ def find_limits(
         if one.search is not None:
             raise InputError("A study needs the same candidates in every replicate, so it cannot take a search.")
     samples = truth.draw(rng, FOLDS * max(-(-rows // (FOLDS * n)), 2), n, design)
-    contest = Contest.of(candidates, samples.long(), options)
-    field = contest.run(contest.criterion("tic", folds=2))
-    require_normalised(field)
+    problem = SelectionProblem.of(candidates, samples.long(), options)
+    fitted = problem.run(problem.criterion("tic", folds=2))
+    require_normalised(fitted)
     copies = [samples]
     if truth.regressors is not None:
         copies.append(truth.draw(rng, *samples.shape, samples.regressors))
-    datasets = [one.regrouped(FOLDS).dataset(list(field.dataset.columns)) for one in copies]
+    datasets = [one.regrouped(FOLDS).dataset(list(fitted.dataset.columns)) for one in copies]
     unit = n if truth.is_dependent else 1
-    return [_limit(lineup, datasets, unit, is_fixed=design is not None) for lineup in field.lineups]
+    return [_limit(one, datasets, unit, is_fixed=design is not None) for one in fitted.batches]
 
 
-def _limit(lineup: Lineup, datasets: list[Dataset], unit: int, *, is_fixed: bool) -> Limit:
-    outcome, layout = lineup.solution.outcome, lineup.batch.layout
+def _limit(candidates: CandidateBatch, datasets: list[Dataset], unit: int, *, is_fixed: bool) -> Limit:
+    outcome, layout = candidates.solution.outcome, candidates.batch.layout
     for candidate in np.flatnonzero(outcome.status > Status.BOUNDARY).tolist():
+        reason = message(candidates.solution, candidate, name_rows=False)
         raise InputError(
-            f"{lineup.labels[candidate]!r} has no target: its fit to {outcome.n[candidate]:,.0f} rows of the truth is "
-            f"{STATUS_NAMES[outcome.status[candidate]]}. {message(lineup.solution, candidate, name_rows=False)}"
+            f"{candidates.labels[candidate]!r} has no target: its fit to {outcome.n[candidate]:,.0f} rows of the truth is "
+            f"{STATUS_NAMES[outcome.status[candidate]]}. {reason}"
         )
     binding = layout.binding
     binding.on({name: one.labels[:2] for name, one in binding.dataset.columns.items()}, binding.columns)  # or refuses
     beta, is_moving = outcome.beta, outcome.is_active & ~outcome.at_edge
-    batches = [rebound(lineup.batch, dataset) for dataset in datasets]
+    batches = [rebound(candidates.batch, dataset) for dataset in datasets]
     losses = Losses(batches[0])
     folds = losses.around(beta)
     expansion = Expansion(*(one.mean(axis=0) for one in folds))
@@ -108,8 +109,8 @@ def _limit(lineup: Lineup, datasets: list[Dataset], unit: int, *, is_fixed: bool
             matrix = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0).reshape(len(flat), *both.shape[1:])
             matrix = layout.slopes_to_reported(flat, layout.slopes_to_reported(flat, matrix).swapaxes(1, 2))
             found[name] = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0)
-    lineup = replace(lineup, batch=replace(lineup.batch, checks_leverage=True), found=None)
-    return Limit(lineup, beta, outcome.is_active, is_moving, expansion, layout.to_reported(beta, inverse), found)
+    candidates = replace(candidates, batch=replace(candidates.batch, checks_leverage=True), found=None)
+    return Limit(candidates, beta, outcome.is_active, is_moving, expansion, layout.to_reported(beta, inverse), found)
 
 
 def _score_variances(batches: list[Batch], beta: np.ndarray, unit: int) -> dict[str, np.ndarray]:

@@ -15,8 +15,8 @@ from jaxlik.fitting.results.covariances import default_kind, why_not
 from jaxlik.fitting.results.fits import Fits
 from jaxlik.fitting.results.intervals import wald_intervals
 from jaxlik.fitting.solve import Solution, solve
+from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.criteria import Criterion
-from jaxlik.selection.lineup import Field
 from jaxlik.selection.ranking import Ranking
 from jaxlik.study.passes import Expansion, Losses, rebound
 from jaxlik.study.population import Limit
@@ -77,7 +77,7 @@ class Cell(NamedTuple):
 
     @property
     def labels(self) -> np.ndarray:
-        return np.concatenate([limit.lineup.labels for limit in self.limits])
+        return np.concatenate([limit.candidates.labels for limit in self.limits])
 
 
 def run(
@@ -96,23 +96,23 @@ def run(
 def _chunk(
     plan: Plan, limits: Sequence[Limit], rng: np.random.Generator, count: int, n: int, design: Columns | None
 ) -> tuple[list[Record], Ranks]:
-    truth, variables = plan.truth, list(limits[0].lineup.batch.dataset.columns)
+    truth, variables = plan.truth, list(limits[0].candidates.batch.dataset.columns)
     samples = truth.draw(rng, count, n, design)
     dataset, again = samples.dataset(variables, plan.cluster, plan.lags), None
     if design is None and truth.regressors is not None:
         again = truth.draw(rng, count, n, samples.regressors).dataset(variables)
-    batches = [rebound(limit.lineup.batch, dataset) for limit in limits]
+    batches = [rebound(limit.candidates.batch, dataset) for limit in limits]
     solutions = [solve(batch) for batch in batches]
     records = []
     for limit, solution in zip(limits, solutions):
-        redrawn = None if again is None else rebound(limit.lineup.batch, again)
+        redrawn = None if again is None else rebound(limit.candidates.batch, again)
         records.append(_record(plan, limit, solution, EXTRA if design is None else INSIDE, redrawn))
     ranks = Ranks(OrderedDict(), OrderedDict())  # a tree of plain dicts would come back sorted
-    field = Field([limit.lineup.repeated(solution) for limit, solution in zip(limits, solutions)])
+    fitted = CandidateFits([limit.candidates.repeated(solution) for limit, solution in zip(limits, solutions)])
     for name in _usual_criteria(batches, truth) if plan.criteria is None else plan.criteria:
-        ranking = Ranking.of(field, Criterion.of(name, batches))
-        ranks.value[name] = ranking.values[np.lexsort((field.candidate, field.source))].reshape(count, -1) / (2 * n)
-        ranks.choice[name] = np.where(ranking.has_winner, field.candidate[ranking.first], -1)
+        ranking = Ranking.of(fitted, Criterion.of(name, batches))
+        ranks.value[name] = ranking.values[np.lexsort((fitted.candidate, fitted.source))].reshape(count, -1) / (2 * n)
+        ranks.choice[name] = np.where(ranking.has_winner, fitted.candidate[ranking.first], -1)
     return records, ranks
 
 

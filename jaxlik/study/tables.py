@@ -25,7 +25,7 @@ def _block(where: Any = True, **columns: Any) -> Block:
 
 def _by_parameter(limit: Limit, **columns: Any) -> Block:
     names = np.array(limit.layout.names, object)
-    return _block(limit.is_active, candidate=limit.lineup.labels[:, None], parameter=names, **columns)
+    return _block(limit.is_active, candidate=limit.candidates.labels[:, None], parameter=names, **columns)
 
 
 def _counts(values: np.ndarray) -> Block:
@@ -50,7 +50,7 @@ def matrices(cell: Cell) -> Iterator[Block]:
     for limit in cell.limits:
         names, both = np.array(limit.layout.names, object), limit.is_moving[:, :, None] & limit.is_moving[:, None]
         for name in (name for name in ("J", "K", "K_c") if name in limit.folds):
-            labels, value = limit.lineup.labels[:, None, None], mean(limit.folds[name])
+            labels, value = limit.candidates.labels[:, None, None], mean(limit.folds[name])
             yield _block(both, candidate=labels, matrix=name, row=names[:, None], column=names, value=value)
 
 
@@ -87,7 +87,7 @@ def losses(cell: Cell) -> Iterator[Block]:
         for loss, excess in record.excess.items():
             training = np.where(np.isnan(excess), np.nan, record.training - floor.value)
             yield _block(
-                candidate=limit.lineup.labels,
+                candidate=limit.candidates.labels,
                 loss=loss,
                 true=floor + mean(excess),
                 at_target=floor,
@@ -107,7 +107,7 @@ def criteria(cell: Cell) -> Iterator[Block]:
             for name, values in cell.ranks.value.items():
                 value = np.where(np.isnan(excess), np.nan, values[:, end - len(limit.beta) : end])
                 yield _block(
-                    candidate=limit.lineup.labels,
+                    candidate=limit.candidates.labels,
                     loss=loss,
                     criterion=name,
                     true=floor + mean(np.where(np.isnan(value), np.nan, excess)),
@@ -154,7 +154,7 @@ def statuses(cell: Cell) -> Iterator[Block]:
         counts = {str(name): (record.status == code).sum(axis=0) for code, name in enumerate(STATUS_NAMES)}
         is_failed = np.isnan(record.excess[cell.loss])
         lacking = (is_failed & (record.status <= Status.BOUNDARY)).sum(axis=0)
-        yield _block(candidate=limit.lineup.labels, failed=is_failed.sum(axis=0), **counts, lacks_level=lacking)
+        yield _block(candidate=limit.candidates.labels, failed=is_failed.sum(axis=0), **counts, lacks_level=lacking)
 
 
 def draws(cell: Cell) -> Iterator[Block]:

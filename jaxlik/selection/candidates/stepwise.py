@@ -10,11 +10,11 @@ from jaxlik.engine.runtime.progress import Progress
 from jaxlik.errors import InputError, check_choice, check_whole
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.solve import Outcome
+from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.candidates.narrow import Narrower
 from jaxlik.selection.candidates.sets import CandidateSet, Choices, each_of
-from jaxlik.selection.candidates.subsets import Menu, Subsets
+from jaxlik.selection.candidates.subsets import OptionalTerms, Subsets
 from jaxlik.selection.criteria import Criterion
-from jaxlik.selection.lineup import Field, Lineup
 
 
 def stepwise(
@@ -64,13 +64,13 @@ class Stepwise:
         return self.subsets.parameter
 
     def on(self, name: str, base: Batch, axes: Sequence[Choices]) -> "Search":
-        menu = self.subsets.menu(base.layout)
-        if not menu.is_maskable:
+        optional = self.subsets.optional_terms(base.layout)
+        if not optional.is_maskable:
             raise InputError(
-                f"In {menu.parameter}'s formula, how a factor is coded depends on which terms are in, so one batch "
+                f"In {optional.parameter}'s formula, how a factor is coded depends on which terms are in, so one batch "
                 "cannot search them. Keep the intercept, and give each interaction its main effects."
             )
-        return Search(self, menu, name, base, Lineup.crossing(name, base, axes))
+        return Search(self, optional, name, base, CandidateBatch.crossing(name, base, axes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,30 +78,30 @@ class Search:
     """One search for each member of `tracks`. A *visit* is a track and its (T,) chosen terms."""
 
     rules: Stepwise
-    menu: Menu
+    optional: OptionalTerms
     name: str
     base: Batch
-    tracks: Lineup
+    tracks: CandidateBatch
 
-    def run(self, criterion: Criterion) -> Lineup:
-        rules, count, size = self.rules, len(self.tracks.batch), len(self.menu.terms)
+    def run(self, criterion: Criterion) -> CandidateBatch:
+        rules, count, size = self.rules, len(self.tracks.batch), len(self.optional.terms)
         track = np.arange(count)
-        chosen = np.tile(self.menu.is_kept | (rules.direction == "backward"), (count, 1))
+        chosen = np.tile(self.optional.is_kept | (rules.direction == "backward"), (count, 1))
         # The start needs no ranking, so its neighbours join it in the first batch.
         more = self._neighbours(track, chosen)
         track, chosen = np.concatenate([track, more[0]]), np.concatenate([chosen, more[1]])
         is_expanded, steps, done = np.arange(len(track)) < count, [], 0
         # Every step is cut to one tile, so the first compiles for them all.
         tiling = self.tracks.batch.take(np.repeat(np.arange(count), rules.width * size + 1)).tiling
-        solver = Narrower(self.menu.parameter, tiling, criterion.name == "loo")
+        solver = Narrower(self.optional.parameter, tiling, criterion.name == "loo")
         with Progress(0, "Searching") as progress:
             while done < len(track):
-                step = self._lineup(track[done:], chosen[done:])
+                step = self._candidates(track[done:], chosen[done:])
                 steps.append(replace(step, found=solver.solve(step.batch, progress)))
                 done = len(track)
                 if len(steps) == rules.max_steps:
                     break
-                due = self._beam(track, Field(steps), criterion)
+                due = self._beam(track, CandidateFits(steps), criterion)
                 due = due[~is_expanded[due]]
                 is_expanded[due] = True
                 more = self._neighbours(track[due], chosen[due])
@@ -109,11 +109,11 @@ class Search:
                 first = np.sort(_distinct(track, chosen)[0])
                 track, chosen = track[first], chosen[first]
                 is_expanded = np.concatenate([is_expanded, np.zeros(len(track) - done, bool)])
-        return self._gathered(self._lineup(track, chosen), steps)
+        return self._gathered(self._candidates(track, chosen), steps)
 
-    def _beam(self, track: np.ndarray, field: Field, criterion: Criterion) -> np.ndarray:
+    def _beam(self, track: np.ndarray, fitted: CandidateFits, criterion: Criterion) -> np.ndarray:
         """Each track's best visits. One that has none ranked goes on from those that fit best for their size."""
-        values, plain = criterion.scores(field)[0], field.k - field.loglik
+        values, plain = criterion.scores(fitted)[0], fitted.k - fitted.loglik
         order = np.lexsort((plain, values, track))
         place = np.arange(len(order)) - np.searchsorted(track[order], track[order])
         is_lost = np.bincount(track, np.isfinite(values)) == 0
@@ -121,23 +121,23 @@ class Search:
         return order[(place < self.rules.width) & is_usable[order]]
 
     def _neighbours(self, track: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        menu, direction = self.menu, self.rules.direction
-        may_add = ~chosen & ~(~chosen @ menu.needs.T) & (chosen.sum(axis=1, keepdims=True) < menu.most)
-        may_drop = chosen & ~(chosen @ menu.needs) & ~menu.is_kept
+        optional, direction = self.optional, self.rules.direction
+        may_add = ~chosen & ~(~chosen @ optional.needs.T) & (chosen.sum(axis=1, keepdims=True) < optional.most)
+        may_drop = chosen & ~(chosen @ optional.needs) & ~optional.is_kept
         visit, term = np.nonzero((may_add & (direction != "backward")) | (may_drop & (direction != "forward")))
         changed = chosen[visit]
         changed[np.arange(len(visit)), term] ^= True
         return track[visit], changed
 
-    def _lineup(self, track: np.ndarray, chosen: np.ndarray) -> Lineup:
+    def _candidates(self, track: np.ndarray, chosen: np.ndarray) -> CandidateBatch:
         tracks = self.tracks
         first, candidate = _distinct(tracks.candidate[track], chosen)
-        axes = [*tracks.axes, self.menu.choices(chosen[first])]
+        axes = [*tracks.axes, self.optional.choices(chosen[first])]
         picks = [*(pick[tracks.candidate[track[first]]] for pick in tracks.picks), np.arange(len(first))]
-        return Lineup.of(self.name, self.base, axes, picks, tracks.batch.source[track], candidate)
+        return CandidateBatch.of(self.name, self.base, axes, picks, tracks.batch.source[track], candidate)
 
     @staticmethod
-    def _gathered(whole: Lineup, steps: Sequence[Lineup]) -> Lineup:
+    def _gathered(whole: CandidateBatch, steps: Sequence[CandidateBatch]) -> CandidateBatch:
         solutions = [step.solution for step in steps]
         outcome = Outcome(*map(np.concatenate, zip(*(one.outcome for one in solutions))))
         batch = replace(whole.batch, pinned=solutions[-1].batch.pinned)

@@ -60,7 +60,7 @@ class Subsets:
     def subject(self) -> str:
         return self.parameter
 
-    def menu(self, layout: Layout) -> "Menu":
+    def optional_terms(self, layout: Layout) -> "OptionalTerms":
         name, design = self.parameter, layout.binding.designs.get(self.parameter)
         if design is None:
             entries = layout.names[layout.slices[name]]
@@ -73,11 +73,11 @@ class Subsets:
         most = len(terms) if self.max_terms is None else self.max_terms
         if is_kept.sum() > most:
             raise InputError(f"keep holds {is_kept.sum()} terms, with their main effects, and max_terms is {most}.")
-        return Menu(layout, name, terms, is_kept, most, has_intercept)
+        return OptionalTerms(layout, name, terms, is_kept, most, has_intercept)
 
     def choices(self, batch: Batch) -> Choices:
-        menu = self.menu(batch.layout)
-        return menu.choices(*_enumerate(menu))
+        optional = self.optional_terms(batch.layout)
+        return optional.choices(*_enumerate(optional))
 
     def _kept_entries(self, entries: Sequence[str]) -> np.ndarray:
         wanted = [one if isinstance(one, str) else f"{self.parameter}[{one}]" for one in self.keep]
@@ -100,7 +100,7 @@ class Subsets:
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
+class OptionalTerms:
     """The T terms of one parameter that may come and go, in order of degree."""
 
     layout: Layout
@@ -172,14 +172,14 @@ def coordinates_of(layout: Layout, name: str, term: Term) -> np.ndarray:
     return (np.arange(where.start, where.stop, layout.widths[name])[:, None] + np.array(term.columns, int)).ravel()
 
 
-def _enumerate(menu: Menu) -> tuple[np.ndarray, np.ndarray]:
+def _enumerate(optional: OptionalTerms) -> tuple[np.ndarray, np.ndarray]:
     """(C, T): which terms each subset has; and those terms joined by +."""
-    terms, is_kept, needs = menu.terms, menu.is_kept, menu.needs
+    terms, is_kept, needs = optional.terms, optional.is_kept, optional.needs
     # A subset is its parent and one more term, so the count is known to be too large before anything wide is built.
     is_margin, sizes, parents = needs.any(axis=0), np.array([is_kept.sum()], np.int16), []
     margins = is_kept[None, is_margin]
     for j in range(len(terms)):
-        parent = np.flatnonzero(margins[:, needs[j, is_margin]].all(axis=1) & (sizes < menu.most) & ~is_kept[j])
+        parent = np.flatnonzero(margins[:, needs[j, is_margin]].all(axis=1) & (sizes < optional.most) & ~is_kept[j])
         if len(sizes) + len(parent) > MOST_CANDIDATES:
             raise InputError(
                 f"{len(terms)} terms have more than {MOST_CANDIDATES:,} subsets, which is the limit. Set max_terms or "

@@ -15,14 +15,14 @@ from jaxlik.fitting.api import Options
 from jaxlik.fitting.results.fits import Fit
 from jaxlik.inference import allowances
 from jaxlik.model.model import Model
-from jaxlik.selection.contest import Contest
+from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.criteria import by_candidate
 from jaxlik.selection.lazy import OnDemand
-from jaxlik.selection.lineup import Field
 from jaxlik.selection.losses import Losses, losses_of
 from jaxlik.selection.normalisation import require_normalised
 from jaxlik.selection.oracle.certificate import Certificate, Mixing
 from jaxlik.selection.oracle.choice import check_method, checked_prior
+from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.ranking import Ranking
 from jaxlik.selection.resampling import Piece, Resample, need_rows, partition
 
@@ -70,28 +70,28 @@ def certify(
         raise InputError("width must be a finite number above 0, and goes with method='bernstein' or 'hoeffding'.")
     if isinstance(prior, str) and prior != "size":
         raise InputError(f"prior is 'size', a dict by candidate or a function of their table, not {prior!r}.")
-    contest = Contest.of(candidates, data, Options.of(options))
-    need_rows([plan.base for plan in contest.plans], "certify")
-    dataset, bindings = contest.dataset, [plan.base.layout.binding for plan in contest.plans]
+    problem = SelectionProblem.of(candidates, data, Options.of(options))
+    need_rows([plan.base for plan in problem.plans], "certify")
+    dataset, bindings = problem.dataset, [plan.base.layout.binding for plan in problem.plans]
     mixing = _mixing(bindings, mix, outcomes, is_needed=method != "bootstrap" and width is None)
-    bootstrap = allowances.Bootstrap(alpha, draws, contest.seed) if method == "bootstrap" else None
+    bootstrap = allowances.Bootstrap(alpha, draws, problem.seed) if method == "bootstrap" else None
     shares = np.array([holdout, 1 - holdout])
-    fitting, held = next(partition(Piece.whole(dataset, 0), shares, dataset.lags, contest.seed))
+    fitting, held = next(partition(Piece.whole(dataset, 0), shares, dataset.lags, problem.seed))
     if min(fitting.units, held.units) < 2:
         raise InputError(f"holdout={holdout:g} leaves fewer than 2 rows or clusters on one side.")
     training, test = (Resample.of(dataset, [piece], has_keys=False) for piece in (fitting, held))
-    contest = contest.on(training)
-    rule = contest.criterion(criterion, 10)
-    ranking = Ranking.of(contest.run(rule), rule)
-    field, entries = ranking.field, ranking.ranked
-    require_normalised(field)
+    problem = problem.on(training)
+    rule = problem.criterion(criterion, 10)
+    ranking = Ranking.of(problem.run(rule), rule)
+    fitted, entries = ranking.fitted, ranking.ranked
+    require_normalised(fitted)
 
-    weights = _prior(prior, field, entries)
-    extra = np.zeros(len(entries)) if surcharge is None else by_candidate(surcharge, field, entries, "surcharge")
+    weights = _prior(prior, fitted, entries)
+    extra = np.zeros(len(entries)) if surcharge is None else by_candidate(surcharge, fitted, entries, "surcharge")
     if not (extra >= 0).all():
         raise InputError("A surcharge must be 0 or above, since a penalty below the allowance gives no oracle bound.")
     held_out = {binding.model: test.bound(binding) for binding in bindings}
-    tally = _Tally.of(field, entries, held_out, mixing, method != "hoeffding", bootstrap, alpha * weights)
+    tally = _Tally.of(fitted, entries, held_out, mixing, method != "hoeffding", bootstrap, alpha * weights)
     span = width if mixing is None else mixing.width
     allowance, reason = np.full(len(entries), np.nan), _obstacle(dataset, held, tally, method, span)
     if not reason:
@@ -100,7 +100,7 @@ def certify(
     allowance = np.where(np.isfinite(tally.loss) & (not reason), allowance, np.nan)
     table = _table(ranking, tally.loss, weights, allowance, allowance + extra, has_bounds=not reason)
 
-    caveat, labels = _caveat(method, bindings), field.labels[field.candidate[ranking.order]].tolist()
+    caveat, labels = _caveat(method, bindings), fitted.labels[fitted.candidate[ranking.order]].tolist()
     return Certificate(
         selected=table.candidate.iloc[0] if len(entries) else None,
         fits=OnDemand(labels, partial(_fit, ranking, training, dataset)),
@@ -120,7 +120,7 @@ def certify(
 def _fit(ranking: Ranking, training: Resample, dataset: Dataset, place: int) -> Fit:
     # Its knots and levels must be those that the coefficients were fitted with.
     bind = lambda model: training.bound(Binding.of(model, dataset))
-    return Fit(ranking.field.own(ranking.order[place : place + 1], bind))
+    return Fit(ranking.fitted.own(ranking.order[place : place + 1], bind))
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class _Tally:
     @classmethod
     def of(
         cls,
-        field: Field,
+        fitted: CandidateFits,
         entries: np.ndarray,
         test: Mapping[Model, Binding],
         mixing: Mixing | None,
@@ -146,11 +146,11 @@ class _Tally:
         """The reference is the first entry. The fitting rows alone chose it, so it too is fixed."""
 
         def scored(some: np.ndarray) -> Any:
-            for lineup, where, members in field.split(some):
-                batch = lineup.batch.take(members)
-                layout = replace(batch.layout, binding=test[lineup.batch.layout.model])
+            for candidates, where, members in fitted.split(some):
+                batch = candidates.batch.take(members)
+                layout = replace(batch.layout, binding=test[candidates.batch.layout.model])
                 batch = replace(batch, layout=layout)
-                for index, losses in losses_of(batch, lineup.solution.outcome.beta[members]):
+                for index, losses in losses_of(batch, candidates.solution.outcome.beta[members]):
                     yield where[index], losses if mixing is None else _mixed(losses, mixing)
 
         tally, reference = cls(*np.zeros((4, len(entries)))), 0.0
@@ -206,14 +206,14 @@ def _mixing(bindings: list[Binding], mix: float | None, outcomes: int | None, *,
     return Mixing(mix or _USUAL_MIX, outcomes) if outcomes and (is_needed or mix) else None
 
 
-def _prior(prior: Any, field: Field, entries: np.ndarray) -> np.ndarray:
+def _prior(prior: Any, fitted: CandidateFits, entries: np.ndarray) -> np.ndarray:
     weights = np.ones(len(entries))
     if isinstance(prior, str):
         # The j-th smallest size has 1 / j(j + 1) of the weight, shared equally by its candidates.
-        _, size, counts = np.unique(field.k[entries], return_inverse=True, return_counts=True)
+        _, size, counts = np.unique(fitted.k[entries], return_inverse=True, return_counts=True)
         weights = 1 / ((size + 1) * (size + 2) * counts[size])
     elif prior is not None:
-        weights = by_candidate(prior, field, entries, "prior")
+        weights = by_candidate(prior, fitted, entries, "prior")
     return checked_prior(weights / np.abs(weights).sum())
 
 
@@ -247,7 +247,7 @@ def _unstable(ranking: Ranking, tally: _Tally, allowance: np.ndarray, held: Piec
     doubtful = np.flatnonzero(is_open & (tally.dominance > _DOMINANT) & (tally.squares > 1))
     if not len(doubtful):
         return ""
-    labels = ranking.field.labels[ranking.field.candidate[ranking.ranked[[doubtful[0], 0]]]]
+    labels = ranking.fitted.labels[ranking.fitted.candidate[ranking.ranked[[doubtful[0], 0]]]]
     return (
         f"The bootstrap needs finite variances, and one held-out {'row' if held.cluster is None else 'cluster'} holds "
         f"{tally.dominance[doubtful[0]]:.0%} of that of the difference between {labels[0]!r} and {labels[1]!r}. "
@@ -283,7 +283,7 @@ def _table(
     within = (loss + allowance)[order[:1]].sum() - (loss - allowance)
     within[order[:1]] = 0
     within = np.where(np.isfinite(loss), within, -np.inf) if has_bounds else np.full(len(loss), np.nan)
-    columns = {"k": ranking.field.k[ranking.ranked], "loss": loss, "prior": prior, "allowance": allowance}
+    columns = {"k": ranking.fitted.k[ranking.ranked], "loss": loss, "prior": prior, "allowance": allowance}
     columns |= {"penalty": penalty, "within": within, "oracle_bound": allowance + penalty, "ruled_out": within < 0}
     order = np.concatenate([order[:1], order[1:][np.argsort(loss[order[1:]], kind="stable")]])
     return ranking.frame(ranking.ranked[order], **{name: one[order] for name, one in columns.items()})

@@ -10,9 +10,9 @@ from jaxlik.errors import InputError, check_choice, did_you_mean
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.results.fits import Results
-from jaxlik.selection.contest import Contest
-from jaxlik.selection.lineup import Lineup
+from jaxlik.selection.batches import CandidateBatch
 from jaxlik.selection.losses import losses_of
+from jaxlik.selection.problem import SelectionProblem
 
 
 def losses(densities: Any, data: Any, params: Mapping[str, Any] | None = None, **options: Any) -> np.ndarray:
@@ -29,11 +29,14 @@ def losses(densities: Any, data: Any, params: Mapping[str, Any] | None = None, *
     if isinstance(densities, Results):
         found = -np.atleast_2d(densities.logpdf(data))
         return found[:, ~np.isnan(found).all(axis=0)]
-    plans, parts = Contest.of(densities, data, Options.of(options)).plans, []
+    plans, parts = SelectionProblem.of(densities, data, Options.of(options)).plans, []
     if any(plan.search for plan in plans) or (params is not None and (len(plans) > 1 or plans[0].axes)):
         raise InputError("params gives the values of one model, and a search has no fixed densities.")
     for plan in plans:
-        batch, beta = Lineup.crossing(plan.name, plan.base, plan.axes).batch, _beta(plan.base.layout, params or {})
+        batch, beta = (
+            CandidateBatch.crossing(plan.name, plan.base, plan.axes).batch,
+            _beta(plan.base.layout, params or {}),
+        )
         index = np.arange(max(len(batch), len(beta)))
         require_memory(16.0 * len(index) * batch.lengths[0], "A loss for every density and row")
         parts.append(np.empty((len(index), batch.lengths[0])))

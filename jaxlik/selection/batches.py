@@ -22,7 +22,7 @@ from jaxlik.selection.candidates.sets import MOST_CANDIDATES, Choices
 
 
 @dataclass(frozen=True, eq=False)
-class Lineup:
+class CandidateBatch:
     """C candidates that share one likelihood, and so one batch."""
 
     labels: np.ndarray  # (C,)
@@ -42,7 +42,7 @@ class Lineup:
         picks: Sequence[np.ndarray],
         source: np.ndarray,
         candidate: np.ndarray,
-    ) -> "Lineup":
+    ) -> "CandidateBatch":
         """`base` has one member for each source."""
         batch, parts = base.take(source), []
         for axis, pick in zip(axes, picks):
@@ -60,7 +60,7 @@ class Lineup:
         return cls(f"{name}: " + labels if name else labels, batch, candidate, axes, picks)
 
     @classmethod
-    def crossing(cls, name: str, base: Batch, axes: Sequence[Choices]) -> "Lineup":
+    def crossing(cls, name: str, base: Batch, axes: Sequence[Choices]) -> "CandidateBatch":
         """Every combination of the axes' choices, on every source."""
         shape = [len(axis.labels) for axis in axes]
         if (count := math.prod(shape)) > MOST_CANDIDATES:
@@ -74,10 +74,10 @@ class Lineup:
         source, candidate = np.repeat(np.arange(len(base)), count), np.tile(np.arange(count), len(base))
         return cls.of(name, base, axes, picks, source, candidate)
 
-    def repeated(self, solution: Solution) -> "Lineup":
+    def repeated(self, solution: Solution) -> "CandidateBatch":
         """The same candidates, all fitted in turn to each source of another data set."""
         candidate = np.resize(np.arange(len(self.labels)), len(solution))
-        return Lineup(self.labels, solution.batch, candidate, self.axes, self.picks, solution)
+        return CandidateBatch(self.labels, solution.batch, candidate, self.axes, self.picks, solution)
 
     @property
     def solution(self) -> Solution:
@@ -108,17 +108,17 @@ class Lineup:
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
-    """The entries of some solved lineups, end to end. Arrays are (E,), and every source has at least one entry."""
+class CandidateFits:
+    """The entries of some solved batches, end to end. Arrays are (E,), and every source has at least one entry."""
 
-    lineups: Sequence[Lineup]
+    batches: Sequence[CandidateBatch]
 
     @property
     def dataset(self) -> Dataset:
-        return self.lineups[0].batch.dataset
+        return self.batches[0].batch.dataset
 
-    def join(self, function: Callable[[Lineup], np.ndarray]) -> np.ndarray:
-        return np.concatenate([function(one) for one in self.lineups])
+    def join(self, function: Callable[[CandidateBatch], np.ndarray]) -> np.ndarray:
+        return np.concatenate([function(one) for one in self.batches])
 
     def outcome(self, name: str) -> np.ndarray:
         return self.join(lambda one: getattr(one.solution.outcome, name))
@@ -131,8 +131,8 @@ class Field:
     @cached_property
     def candidate(self) -> np.ndarray:
         """Each entry's position in `labels`."""
-        firsts = np.cumsum([0, *(len(one.labels) for one in self.lineups)])
-        return np.concatenate([one.candidate + first for one, first in zip(self.lineups, firsts)])
+        firsts = np.cumsum([0, *(len(one.labels) for one in self.batches)])
+        return np.concatenate([one.candidate + first for one, first in zip(self.batches, firsts)])
 
     @cached_property
     def source(self) -> np.ndarray:
@@ -156,23 +156,23 @@ class Field:
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        return np.cumsum([0, *(len(one.batch) for one in self.lineups)])
+        return np.cumsum([0, *(len(one.batch) for one in self.batches)])
 
     def owner(self, entries: np.ndarray) -> np.ndarray:
-        """The number of each entry's lineup."""
+        """The number of each entry's batch."""
         return np.searchsorted(self._firsts, entries, side="right") - 1
 
-    def split(self, entries: np.ndarray) -> Iterator[tuple[Lineup, np.ndarray, np.ndarray]]:
-        """For each lineup that has some of the entries: their positions in `entries`, and its members."""
+    def split(self, entries: np.ndarray) -> Iterator[tuple[CandidateBatch, np.ndarray, np.ndarray]]:
+        """For each batch that has some of the entries: their positions in `entries`, and its members."""
         owner = self.owner(entries)
         for number in np.unique(owner):
             where = np.flatnonzero(owner == number)
-            yield self.lineups[number], where, entries[where] - self._firsts[number]
+            yield self.batches[number], where, entries[where] - self._firsts[number]
 
     def own(self, entries: np.ndarray, bind: Callable[[Model], Binding] | None = None) -> Solution:
         """The fits of entries that are all one candidate."""
-        ((lineup, _, members),) = self.split(entries)
-        return lineup.own(members, bind)
+        ((candidates, _, members),) = self.split(entries)
+        return candidates.own(members, bind)
 
     def describe(self, entries: np.ndarray) -> Any:
         """A table of what a user's penalty or prior may depend on."""

@@ -14,10 +14,10 @@ from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch, Init
 from jaxlik.fitting.solve import solve
 from jaxlik.model.model import Model
+from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.candidates.sets import Choices, named_sets
 from jaxlik.selection.comparable import check_comparable
 from jaxlik.selection.criteria import Criterion
-from jaxlik.selection.lineup import Field, Lineup
 from jaxlik.selection.resampling import Resample
 
 _KEPT_CELLS = 2**20  # members × rows, over all candidates, up to which tiles are kept for later questions
@@ -34,12 +34,14 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class SelectionProblem:
+    """The candidates and their data, before any fitting."""
+
     plans: Sequence[Plan]
     seed: int
 
     @classmethod
-    def of(cls, candidates: Any, data: Any, options: Options, by: Any = None, over: Any = None) -> "Contest":
+    def of(cls, candidates: Any, data: Any, options: Options, by: Any = None, over: Any = None) -> "SelectionProblem":
         sets = named_sets(candidates)
         models, dataset = prepare([one.model for one in sets.values()], data, options.sampling(by, over))
         if dataset.over and dataset.keys is not None and len(set(dataset.keys.tolist())) < len(dataset.keys):
@@ -64,25 +66,28 @@ class Contest:
         paths = [replace(plan.base, penalty=x.penalty) for plan in self.plans for x in plan.axes if x.penalty]
         return Criterion.of(given, [*(plan.base for plan in self.plans), *paths], folds, self.seed)
 
-    def on(self, resample: Resample) -> "Contest":
+    def on(self, resample: Resample) -> "SelectionProblem":
         """The same candidates, with each of the resample's pieces as a source."""
         sources = np.arange(len(resample.parents))
         moved = lambda base: resample.moved(base.take(resample.parents), sources)
         return replace(self, plans=[replace(plan, base=moved(plan.base)) for plan in self.plans])
 
-    def run(self, criterion: Criterion, progress: Progress | None = None) -> Field:
+    def run(self, criterion: Criterion, progress: Progress | None = None) -> CandidateFits:
         """Fit everything. The criterion steers the searches."""
         steps = []
         for plan in self.plans:
             base = replace(plan.base, checks_leverage=criterion.name == "auto")
-            steps.append((Lineup.crossing if plan.search is None else plan.search.on)(plan.name, base, plan.axes))
-        batches = [one.batch for one in steps if isinstance(one, Lineup)]
+            steps.append(
+                (CandidateBatch.crossing if plan.search is None else plan.search.on)(plan.name, base, plan.axes)
+            )
+        batches = [one.batch for one in steps if isinstance(one, CandidateBatch)]
         keep = len(steps) == 1 or sum(batch.lengths.sum() for batch in batches) <= _KEPT_CELLS
         with progress or Progress(sum(map(len, batches))) as progress:
             steps = [
-                replace(x, found=solve(x.batch, progress, keep=keep)) if isinstance(x, Lineup) else x for x in steps
+                replace(x, found=solve(x.batch, progress, keep=keep)) if isinstance(x, CandidateBatch) else x
+                for x in steps
             ]
-        return Field([one if isinstance(one, Lineup) else one.run(criterion) for one in steps])
+        return CandidateFits([one if isinstance(one, CandidateBatch) else one.run(criterion) for one in steps])
 
 
 def _spelt_out(base: Batch, axes: Sequence[Any], options: Options) -> Iterator[tuple[Batch, list]]:
