@@ -1,5 +1,6 @@
 """Covariances, influence and summaries, against brute force."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ import jaxlik as jl
 from jaxlik.fitting.results.covariances import regressors_of
 from jaxlik.fitting.results.per_member import in_sample_criterion
 from jaxlik.inference.matching import match
+from jaxlik.inference.meat import cluster_parts, independent_parts
 from jaxlik.render import Note, Report, Rounded, Table
 
 LINE = jl.families.normal("y ~ x + z", scale=jl.fixed(1.0))
@@ -186,3 +188,28 @@ def test_rendering_aligns_numbers_and_escapes_text():
     text = "<b>\x1b"
     report = Report(text, [Note(text, is_alarm=True), Table([text], [[text]], text)])
     assert report._repr_html_().count("&lt;b&gt;") == 5 and "<b>" not in report.html() and "\x1b" not in str(report)
+
+
+@pytest.mark.parametrize("lags", [0, 2, 6, 8, 30])
+def test_parts_with_lags_give_bartlett_sums_across_gaps_and_can_be_traced(lags):
+    values = np.random.default_rng(0).normal(size=(2, 9, 3))
+    count = np.array([[1.0] * 9, [1, 0, 1, 1, 0, 0, 1, 1, 0]])
+    parts = independent_parts(values, count, None, lags)
+    for own, one, is_used in zip(parts, values, count > 0):
+        time = np.arange(is_used.sum())
+        window = np.maximum(1 - np.abs(time[:, None] - time) / (lags + 1), 0)
+        np.testing.assert_allclose(own.T @ own, one[is_used].T @ window @ one[is_used])
+    unpadded = independent_parts(values[1:, :8], count[1:, :8], None, lags)
+    np.testing.assert_allclose(parts[1:, : unpadded.shape[1]], unpadded)
+    with jax.enable_x64(True):
+        traced = jax.jit(lambda *arrays: independent_parts(*arrays, None, lags))(values, count)
+    np.testing.assert_allclose(traced, parts, atol=1e-12)
+
+
+def test_parts_by_cluster_count_only_the_clusters_that_a_member_has():
+    values = np.random.default_rng(0).normal(size=(2, 4, 3))
+    count, cluster = np.array([[1.0, 2, 1, 1], [1, 0, 3, 1]]), np.array([[0, 1, 0, 2]])
+    sums = (np.eye(3)[cluster[0]].T * count[:, None]) @ values
+    expected = sums * np.sqrt([3 / 2, 2])[:, None, None]
+    np.testing.assert_allclose(independent_parts(values, count, cluster, None), expected)
+    np.testing.assert_allclose(jax.jit(cluster_parts)(sums, np.array([3, 2])), expected, rtol=1e-5)

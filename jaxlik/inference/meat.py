@@ -2,28 +2,60 @@
 
 import numpy as np
 
-from jaxlik.engine.linalg import equilibrate, transpose
+from jaxlik.engine.linalg import Array, equilibrate, namespace, transpose
+
+
+def independent_parts(values: Array, count: Array, cluster: np.ndarray | None, lags: int | None) -> Array:
+    """(m, ·, ...) parts whose outer products sum to the meat, from the (m, n, ...) values of one copy of each row.
+
+    `count` and the codes in `cluster` are (m or 1, n). Values must be finite even where the count is 0. Rows of padding
+    at the end only add parts that are 0. Without `cluster` it can be traced.
+    """
+    xp = namespace(values, count)
+    if cluster is not None:
+        sums, counts = (_by_cluster(one, cluster) for one in (_times(values, count), count))
+        return cluster_parts(sums, (counts > 0).sum(axis=1))
+    values = _times(values, xp.sqrt(count))
+    if not lags:
+        return values
+    # A Bartlett window is a box convolved with itself, so Newey and West's (1987) estimate is the outer product of the
+    # sums over every run of lags + 1 rows. Rows that do not count go last, which closes the gaps that they leave.
+    member, rows, used = xp.arange(len(values))[:, None], values.shape[1], (count > 0).sum(axis=1, keepdims=True)
+    closed = values[member, xp.argsort(count == 0, axis=1, stable=True)]
+    running = xp.concatenate([xp.zeros_like(values[:, :1]), xp.cumsum(closed, axis=1)], axis=1)
+    ends, reach = xp.arange(1, rows + min(lags, rows) + 1), xp.minimum(lags, used)
+    sums = running[:, xp.minimum(ends, rows)] - running[member, xp.clip(ends - reach - 1, 0, rows)]
+    # With more lags than rows, many runs hold every row. One of them stands for those that are left out.
+    return _times(sums, xp.sqrt((1 + (lags - reach) * (ends == used)) / (lags + 1)))
+
+
+def cluster_parts(sums: Array, clusters: Array) -> Array:
+    """The (m, ·, ...) sums of each member's G `clusters`, (m,), times √(G/(G − 1)). It can be traced."""
+    return _times(sums, namespace(sums, clusters).sqrt(clusters / (clusters - 1)))
+
+
+def _times(values: Array, factor: Array) -> Array:
+    """`factor` has the leading axes of `values`."""
+    return values * factor.reshape(factor.shape + (1,) * (values.ndim - factor.ndim))
+
+
+def _by_cluster(values: np.ndarray, cluster: np.ndarray) -> np.ndarray:
+    members, width, size = max(len(values), len(cluster)), int(cluster.max()) + 1, values[0, 0].size
+    cells = ((np.arange(members)[:, None] * width + cluster) * size)[..., None] + np.arange(size)
+    flat = np.broadcast_to(values, (members, *values.shape[1:])).ravel()
+    return np.bincount(cells.ravel(), flat, members * width * size).reshape(members, width, *values.shape[2:])
 
 
 def clustered(scores: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     """G/(G − 1) Σ s sᵀ, from the (m, ·, P) summed scores of each member's G `clusters`, padded with zeros."""
-    return transpose(scores) @ scores * (clusters / (clusters - 1))[:, None, None]
+    parts = cluster_parts(scores, clusters)
+    return transpose(parts) @ parts
 
 
 def newey_west(scores: np.ndarray, lags: int) -> np.ndarray:
     """Newey and West's (1987) estimate with Bartlett weights, from (m, n, P) scores in time order."""
-    # A Bartlett window is a box convolved with itself, so the estimate is the outer product of moving sums.
-    moving, whole = moving_sums(scores, lags), scores.sum(axis=1, keepdims=True)
-    return (transpose(moving) @ moving + max(lags - scores.shape[1], 0) * transpose(whole) @ whole) / (lags + 1)
-
-
-def moving_sums(scores: np.ndarray, lags: int) -> np.ndarray:
-    """The sum over every window of lags + 1 rows that meets the n rows. A window holds at most n + 1."""
-    members, rows, size = scores.shape
-    reach = min(lags, rows)
-    running = np.concatenate([np.zeros((members, 1, size)), np.cumsum(scores, axis=1)], axis=1)
-    ends = np.arange(1, rows + reach + 1)
-    return running[:, np.minimum(ends, rows)] - running[:, np.maximum(ends - reach - 1, 0)]
+    parts = independent_parts(scores, np.ones((1, scores.shape[1])), None, lags)
+    return transpose(parts) @ parts
 
 
 def whitener(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

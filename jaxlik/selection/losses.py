@@ -10,7 +10,7 @@ from jaxlik.data.dataset import Dataset
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.tracing import Query
-from jaxlik.inference.meat import moving_sums
+from jaxlik.inference.meat import independent_parts
 from jaxlik.selection.resampling import need_memory
 
 BLOCK = 2**21  # numbers in one block
@@ -34,20 +34,9 @@ class Losses(NamedTuple):
 
     def deviations(self, lags: int | None) -> np.ndarray:
         """(m, ·): independent parts of the error in `total`, so that their products sum to its covariances."""
-        members, count = len(self.values), self.count
         centred = self.values - (self.total / self.mass.sum(axis=1))[:, None]
         centred *= 1.0 if self.weight is None else self.weight
-        if self.cluster is not None:
-            width = int(self.cluster.max()) + 1
-            cells = (np.arange(members)[:, None] * width + self.cluster).ravel()
-            add = lambda x: np.bincount(cells, np.broadcast_to(x, centred.shape).ravel(), members * width)
-            sums, groups = add(centred * count).reshape(members, -1), (add(count) > 0).reshape(members, -1).sum(axis=1)
-            return sums * np.sqrt(groups / np.maximum(groups - 1, 1))[:, None]
-        centred *= np.sqrt(count)
-        if not lags:
-            return centred
-        closed = np.take_along_axis(centred, np.argsort(count == 0, axis=1, kind="stable"), axis=1)
-        return moving_sums(closed[:, :, None], lags)[:, :, 0] / np.sqrt(lags + 1)
+        return independent_parts(centred, self.count, self.cluster, lags)
 
 
 def blocks(lengths: np.ndarray, costs: np.ndarray | int = 1) -> Iterator[np.ndarray]:
@@ -72,10 +61,8 @@ def losses_of(batch: Batch, beta: np.ndarray) -> Iterator[tuple[np.ndarray, Loss
     for index in blocks(batch.lengths):
         logpdf = evaluate(batch.take(index), query, np.nan_to_num(beta[index]))
         count, weight, cluster = _dense(batch.dataset, batch.source[index])
-        yield (
-            index,
-            Losses(np.where(count > 0, np.where(logpdf == logpdf, -logpdf, np.inf), 0.0), count, weight, cluster),
-        )
+        values = np.where(count > 0, np.where(np.isnan(logpdf), np.inf, -logpdf), 0.0)
+        yield index, Losses(values, count, weight, cluster)
 
 
 def _dense(dataset: Dataset, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
