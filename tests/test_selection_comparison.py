@@ -7,8 +7,9 @@ from scipy import stats
 from test_selection import SUBSETS, WIDE, bic, design, greedy, row_losses, sample, wide
 
 import jaxlik as jl
+from jaxlik.inference import draws
 from jaxlik.inference.contenders import elimination_p_values
-from jaxlik.selection.resampling import Piece, replicate
+from jaxlik.selection.resampling import Piece, replicates
 
 
 def plain(gaps, table):
@@ -91,9 +92,10 @@ def test_confidence_set_holds_the_best_and_drops_the_bad():
 
 
 def test_frequencies_run_the_search_again_on_each_sample():
-    table, rng = wide(3), np.random.default_rng(5)
+    table = wide(3)
+    counts = draws.resampled(draws.streams(5, np.zeros(1, int), np.arange(12)), np.ones((1, 120))).astype(int)
     found = jl.select(jl.stepwise(WIDE), table, criterion="bic").frequencies(12, seed=5)
-    winners = pd.Series([greedy(table.iloc[rng.integers(120, size=120)], "both")[0] for _ in range(12)])
+    winners = pd.Series([greedy(table.iloc[np.repeat(np.arange(120), count)], "both")[0] for count in counts])
     assert (
         found[found.frequency > 0].set_index("candidate").frequency.to_dict() == (winners.value_counts() / 12).to_dict()
     )
@@ -101,7 +103,7 @@ def test_frequencies_run_the_search_again_on_each_sample():
 
 def test_bootstrap_samples_keep_clusters_whole_and_tell_their_copies_apart():
     cluster = np.array([0, 1, 2, 0, 1, 0, 3])
-    drawn = replicate(Piece(0, np.arange(7), cluster=cluster), None, np.random.default_rng(0))
+    (drawn,) = replicates(Piece(0, np.arange(7), cluster=cluster), None, draws.streams(0))
     assert drawn.units == 4 > len(set(cluster[drawn.rows]))
     for copy in range(4):
         rows = drawn.rows[drawn.cluster == copy]

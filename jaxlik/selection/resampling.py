@@ -12,6 +12,7 @@ from jaxlik.data.encoders import Encoded
 from jaxlik.data.tables import Column
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
+from jaxlik.inference import draws
 
 _MOST_ROWS = 2**20  # in one resample
 _MOST_MEMBERS = 2**17
@@ -98,20 +99,28 @@ def partition(piece: Piece, shares: np.ndarray, lags: int | None, seed: int) -> 
             yield piece.take(rows[~is_near]), piece.take(part)
 
 
-def replicate(piece: Piece, lags: int | None, rng: np.random.Generator) -> Piece:
-    """Draw rows or clusters with replacement. A series is drawn in circular blocks (Politis and Romano, 1992)."""
-    units = piece.units
-    if piece.cluster is not None:
-        sizes, drawn = np.bincount(piece.cluster), rng.integers(units, size=units)
-        copy = np.repeat(np.arange(units), sizes[drawn])
-        within = np.arange(len(copy)) - np.searchsorted(copy, copy)
-        index = np.argsort(piece.cluster, kind="stable")[(np.cumsum(sizes) - sizes)[drawn][copy] + within]
-        return piece._replace(cluster=None).take(index)._replace(cluster=copy)
-    if piece.count is not None:
-        return piece.counted(rng.multinomial(units, piece.count / units))
-    length = 1 if not lags else min(max(2 * lags + 1, round(units ** (1 / 3))), max(units // 2, 1))
-    starts = rng.integers(units, size=-(-units // length))
-    return piece.take(((starts[:, None] + np.arange(length)) % units).ravel()[:units])
+def replicates(piece: Piece, lags: int | None, streams: np.ndarray) -> Iterator[Piece]:
+    """A bootstrap sample of rows or clusters for each stream. Each copy of a cluster is a cluster of its own.
+
+    A series is drawn in circular blocks (Politis and Romano, 1992).
+    """
+    units, is_counted = piece.units, piece.count is not None and piece.cluster is None
+    copies: Any = piece.count if is_counted else np.ones(units)
+    for some in np.array_split(streams, min(len(streams) * len(copies) // _MOST_ROWS + 1, len(streams))):
+        if lags:
+            length = min(max(2 * lags + 1, round(units ** (1 / 3))), max(units // 2, 1))
+            for starts in (draws.uniform(some, -(-units // length)) * units).astype(int):
+                yield piece.take(((starts[:, None] + np.arange(length)) % units).ravel()[:units])
+            continue
+        for count in draws.resampled(some, copies[None]).astype(int):
+            yield piece.counted(count) if is_counted else _repeated(piece, np.repeat(np.arange(units), count))
+
+
+def _repeated(piece: Piece, drawn: np.ndarray) -> Piece:
+    if piece.cluster is None:
+        return piece.take(drawn)
+    index, copy = matches(piece.cluster, drawn)
+    return piece._replace(cluster=None).take(index)._replace(cluster=copy)
 
 
 def in_groups(items: Iterable[tuple[Piece, ...]], members: np.ndarray) -> Iterator[list[tuple[Piece, ...]]]:
