@@ -19,6 +19,7 @@ with without_collection():
     from jaxlik.model.model import Model
     from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
     from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
+    from jaxlik.report import report
     from jaxlik.selection import oracle
     from jaxlik.selection.candidates.grids import grid, penalty_path
     from jaxlik.selection.candidates.stepwise import stepwise
@@ -31,7 +32,6 @@ with without_collection():
 
 if TYPE_CHECKING:
     from jaxlik import plots as plots
-    from jaxlik.cli.pages import report
 
 # These are public under their short names, as in `from jaxlik.special import betaln`.
 sys.modules.update({"jaxlik.families": families, "jaxlik.oracle": oracle, "jaxlik.special": special})
@@ -79,9 +79,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`plots` and `report` load on first use, since matplotlib is an extra and slow to import."""
+    """`plots` loads on first use, since matplotlib is an extra and slow to import."""
     if name == "plots":
         return importlib.import_module("jaxlik.plots")
-    if name == "report":
-        return importlib.import_module("jaxlik.cli.pages").report
     raise AttributeError(f"module 'jaxlik' has no attribute {name!r}")

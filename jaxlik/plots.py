@@ -12,7 +12,7 @@ from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.fitting.results.observed import Observed, marginal_density, observed
 from jaxlik.inference.intervals import critical_value
 from jaxlik.render import cell
-from jaxlik.selection.labels import beside_first
+from jaxlik.selection.display import beside_first
 from jaxlik.selection.result import Selection
 from jaxlik.study.results import Study
 

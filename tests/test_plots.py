@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -13,8 +14,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import jaxlik as jl
-from jaxlik.cli import pages
-from jaxlik.selection.labels import beside_first
+from jaxlik.selection.display import beside_first
 
 rng = np.random.default_rng(0)
 X, HOSTILE = rng.normal(size=240), ["$\\bad{$", "<script>alert(1)</script>", "東京\x1b"]
@@ -147,7 +147,7 @@ def test_a_failed_fit_and_a_missing_matplotlib_still_give_a_report(fit, tmp_path
         failed = jl.fit(LINE, DATA | {"y": np.where(np.isnan(DATA["y"]), np.nan, X)})
     jl.report(failed, tmp_path / "failed.html")
     assert 'class="alarm"' in (tmp_path / "failed.html").read_text(encoding="utf-8")
-    monkeypatch.setattr(pages, "can_plot", lambda: False)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     jl.report(fit, tmp_path / "plain.html")
     page = (tmp_path / "plain.html").read_text(encoding="utf-8")
     assert "need matplotlib" in page and "sandwich se" in page and "<img" not in page

@@ -1,6 +1,7 @@
 """The layering of the package, a light import, and the examples in the manual."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -12,7 +13,8 @@ import pytest
 import jaxlik as jl
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["errors", "render", "engine", "inference", "model", "data", "fitting", "selection", "study", "plots", "cli"]
+LAYERS = ["errors", "render", "engine", "inference", "model", "data", "fitting", "selection", "study"]
+LAYERS += ["plots", "report", "cli"]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
 ]
@@ -32,6 +34,10 @@ def test_import_loads_no_heavy_library():
     heavy = ["formulaic", "matplotlib", "optax", "pandas", "pyarrow", "pydantic", "scipy.stats", "typer"]
     code = f"import sys, jaxlik; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_report_is_the_function_even_after_its_module_is_imported():
+    assert importlib.import_module("jaxlik.report").report is jl.report
 
 
 @pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])

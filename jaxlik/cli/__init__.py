@@ -12,7 +12,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         gc.freeze()
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
-    # Imported here because `jl.report` lives in this package, and needs neither typer nor pydantic.
+    # Imported here so that typer and pydantic load under those settings.
     from jaxlik.cli.commands import dispatch
 
     return dispatch(arguments)

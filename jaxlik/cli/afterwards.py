@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from jaxlik.cli.config import Predict, Test
-from jaxlik.cli.sections import has_winner
 from jaxlik.cli.usercode import call
 from jaxlik.errors import DataWarning, InputError, warn
 from jaxlik.fitting.results.answers import Estimate
 from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.fitting.results.observed import response_levels
 from jaxlik.inference.significance import adjusted
-from jaxlik.selection.result import Selection
+from jaxlik.selection.result import Selection, has_winner
 
 _CELLS = 2**21  # fits × rows in one call of `predict`
 

@@ -1,21 +1,24 @@
 """What a job prints and writes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from jaxlik.cli import pages
 from jaxlik.cli.config import Config
 from jaxlik.cli.job import Outcome
-from jaxlik.cli.sections import estimates_of, head, record_of, sections_of
 from jaxlik.cli.terminal import note, print_json, say, show
 from jaxlik.data.export import TABLE_EXTENSIONS, check_writable, write_table
 from jaxlik.data.tables import is_pandas
 from jaxlik.errors import InputError
-from jaxlik.render import Displayed, Note, Report
+from jaxlik.fitting.results.fits import Fit, Fits
+from jaxlik.render import Note, Report
+from jaxlik.report import EXTENSIONS, NO_PLOTS, Sections, can_plot, head, illustrated, sections_of, write_page
+from jaxlik.selection.oracle.certificate import Certificate
+from jaxlik.selection.result import Selection, has_winner
 from jaxlik.study.results import Study
 
-Sections = dict[str, list[Displayed]]
+_OF_A_FIT = "status ok message n k names estimate params loglik effective_params tic aic bic cross_entropy"
 _MOST_COLUMNS = 4  # of the second file, shown beside its predictions
 
 
@@ -23,12 +26,12 @@ def check_files(config: Config) -> None:
     """Refuse, before any fitting, a file that could not be written or that the job needs for something else."""
     taken = [Path(name).resolve() for name in (config.data, config.predict and config.predict.file) if name]
     for name in config.outputs:
-        file = check_writable(name, pages.EXTENSIONS if name is config.report else TABLE_EXTENSIONS).resolve()
+        file = check_writable(name, EXTENSIONS if name is config.report else TABLE_EXTENSIONS).resolve()
         if any(file == other or (file.exists() and other.exists() and file.samefile(other)) for other in taken):
             raise InputError(f"Cannot write {name}: this job also reads it, or writes something else to it.")
         taken.append(file)
-    if config.report is not None and not pages.can_plot():
-        note(pages.NO_PLOTS)
+    if config.report is not None and not can_plot():
+        note(NO_PLOTS)
 
 
 def deliver(outcome: Outcome, config: Config, as_json: bool, warnings: Sequence[str]) -> None:
@@ -41,8 +44,8 @@ def deliver(outcome: Outcome, config: Config, as_json: bool, warnings: Sequence[
             write_table(table, options.out)
     if config.report is not None:
         source = [Note(f"Data: {Path(config.data).name}")] if config.data else []
-        sections = _sections(outcome, config, pages.illustrated)
-        pages.write_page(config.report, config.title or pages.TITLE, [*source, *map(Note, warnings)], sections)
+        sections = _sections(outcome, config, illustrated)
+        write_page(config.report, config.title, [*source, *map(Note, warnings)], sections)
     if as_json:
         print_json(_record(outcome) | {"warnings": list(warnings)})
     else:
@@ -89,21 +92,51 @@ def _main_table(outcome: Outcome) -> Any:
     import pandas as pd
 
     if outcome.result is not None:
-        return estimates_of(outcome.result)
+        return _estimates_of(outcome.result)
     tables: dict[tuple[str, str], Any] = {}
     for heading, one in outcome.studies.items():
         if isinstance(one, Study):
             tables |= {(heading, name): getattr(one, name) for name in Study.TABLES}
         else:
-            tables[heading, ""] = one if is_pandas(one, "DataFrame") else estimates_of(one)
+            tables[heading, ""] = one if is_pandas(one, "DataFrame") else _estimates_of(one)
     stacked = pd.concat(tables, names=["study", "table"]).reset_index(["study", "table"], allow_duplicates=True)
     return stacked.reset_index(drop=True)
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:
-    record = {} if outcome.result is None else record_of(outcome.result)
+    record = {} if outcome.result is None else _record_of(outcome.result)
     extras = {"test": outcome.tests, "predict": outcome.predictions, "certificate": outcome.certificate}
-    record |= {name: record_of(one) for name, one in extras.items() if one is not None}
+    record |= {name: _record_of(one) for name, one in extras.items() if one is not None}
     if outcome.studies:
-        record["study"] = {heading: record_of(one) for heading, one in outcome.studies.items()}
+        record["study"] = {heading: _record_of(one) for heading, one in outcome.studies.items()}
     return record
+
+
+def _estimates_of(result: Any) -> Any:
+    """The table that `out` holds."""
+    if not isinstance(result, Selection):
+        return result.to_frame()
+    if not isinstance(result.criterion, str) or not has_winner(result):
+        return result.estimates
+    frame = result.best.to_frame()
+    frame.insert(0, "candidate", result.table["candidate"].iloc[0])
+    return frame
+
+
+def _record_of(result: Any) -> Any:
+    """The result's attributes, by their names in Python."""
+    if isinstance(result, Fit | Fits):
+        record = {"model": repr(result.model)} | ({"keys": result.keys} if isinstance(result, Fits) else {})
+        return record | {name: getattr(result, name) for name in _OF_A_FIT.split()} | {"se": result.se()}
+    if isinstance(result, Selection):
+        if isinstance(result.criterion, str):
+            winners = {"best": _record_of(result.best) if has_winner(result) else None}
+        else:
+            winners = {"winners": result.winners, "estimates": result.estimates}
+        return {"criterion": result.criterion, **winners, "table": result.table}
+    if isinstance(result, Study):
+        return {name: getattr(result, name) for name in ("ok", "verdict", "replicates", *Study.TABLES)}
+    if isinstance(result, Certificate):
+        names = ["ok", "ruled_out", *(one.name for one in fields(result))]
+        return {name: _record_of(getattr(result, name)) for name in names}
+    return result

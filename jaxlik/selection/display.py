@@ -1,6 +1,8 @@
 """A selection as tables and words."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ IGNORES_SELECTION = (
     "The standard errors ignore the selection: they treat the winner as if it had been chosen in advance."
 )
 _CLOSE = 2.0  # a smaller difference in the criterion says little
+_LONG = 40
+_PLUS = re.compile(r" \+ (?![^(]*\))")
 
 
 def estimates(ranking: Ranking) -> Any:
@@ -89,3 +93,17 @@ def _of_many(ranking: Ranking, top: int) -> list[Displayed]:
     header = ["candidate", "wins", "mean weight", *STATUS_NAMES[list(statuses)]]
     table = Table(header, rows, f"The {top} that win most often" * (count > top))
     return [Note(words, is_alarm=not has_winner.all()), table]
+
+
+def beside_first(labels: Sequence[str]) -> list[str]:
+    """If some are long, spell each by how it differs from the first, which is "best": "poisson: best - age + sex"."""
+    if max(map(len, labels), default=0) <= _LONG:
+        return list(labels)
+    parts = [label.split(": ", 1) if ": " in label else ["", label] for label in labels]
+    best, short = _PLUS.split(parts[0][1]), []
+    for label, (name, rest) in zip(labels, parts):
+        terms = _PLUS.split(rest)
+        changes = [f"- {x}" for x in best if x not in terms] + [f"+ {x}" for x in terms if x not in best]
+        relative = " ".join([f"{name}:"] * bool(name) + ["best", *changes])
+        short.append(min(label, relative, key=len) if len(best) > 1 else label)
+    return short

@@ -25,6 +25,10 @@ def ranked(problem: SelectionProblem, fitted: CandidateFits, criterion: Criterio
     return selection
 
 
+def has_winner(selection: "Selection") -> bool:
+    return bool(selection._ranking.has_winner.any())
+
+
 class Selection:
     """Candidates in order of a criterion. With `by` or `over`, each key has its own order, and tables have a `key`."""
 

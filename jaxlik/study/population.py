@@ -82,10 +82,10 @@ def find_limits(
 def _limit(candidates: CandidateBatch, datasets: list[Dataset], unit: int, *, is_fixed: bool) -> Limit:
     outcome, layout = candidates.solution.outcome, candidates.batch.layout
     for candidate in np.flatnonzero(outcome.status > Status.BOUNDARY).tolist():
-        reason = message(candidates.solution, candidate, name_rows=False)
+        label, status = candidates.labels[candidate], STATUS_NAMES[outcome.status[candidate]]
         raise InputError(
-            f"{candidates.labels[candidate]!r} has no target: its fit to {outcome.n[candidate]:,.0f} rows of the truth is "
-            f"{STATUS_NAMES[outcome.status[candidate]]}. {reason}"
+            f"{label!r} has no target: its fit to {outcome.n[candidate]:,.0f} rows of the truth is {status}. "
+            + message(candidates.solution, candidate, name_rows=False)
         )
     binding = layout.binding
     binding.on({name: one.labels[:2] for name, one in binding.dataset.columns.items()}, binding.columns)  # or refuses

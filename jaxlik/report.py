@@ -1,26 +1,28 @@
-"""The HTML report: one page that needs no other file, no network and no script."""
+"""A result as headed sections, and the HTML report: one page that needs no other file, no network and no script."""
 
 import base64
 import importlib.util
 import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from html import escape
 from typing import Any
 
-from jaxlik.cli.sections import sections_of
 from jaxlik.data.export import check_writable, write_atomically
+from jaxlik.data.tables import is_pandas
 from jaxlik.errors import InputError
 from jaxlik.fitting.results.fits import Fit, Fits
-from jaxlik.render import Displayed, Note, cell
-from jaxlik.selection.result import Selection
+from jaxlik.render import Displayed, Note, Report, Table, cell
+from jaxlik.selection.display import IGNORES_SELECTION, beside_first
+from jaxlik.selection.oracle.certificate import Certificate
+from jaxlik.selection.result import Selection, has_winner
 from jaxlik.study.results import Study
 
+Sections = dict[str, list[Displayed]]
 EXTENSIONS = (".html", ".htm")
-TITLE = "Maximum-likelihood report"
 NO_PLOTS = "The report has no plots, since they need matplotlib: install jaxlik with its `plots` extra."
 
 _STYLE = """
@@ -56,16 +58,14 @@ _GLOSSARY = {
 def report(result: Any, path: str | os.PathLike[str], *, title: str | None = None) -> None:
     """Write a `Fit`, `Fits`, `Selection`, `Study` or certificate as one HTML page, with its tables and plots."""
     check_writable(path, EXTENSIONS)
-    write_page(path, title or TITLE, [], illustrated(result))
+    write_page(path, title, [], illustrated(result))
 
 
 def can_plot() -> bool:
     return importlib.util.find_spec("matplotlib") is not None
 
 
-def write_page(
-    path: str | os.PathLike[str], title: str, lead: Sequence[Displayed], sections: Mapping[str, Sequence[Displayed]]
-) -> None:
+def write_page(path: str | os.PathLike[str], title: str | None, lead: Sequence[Displayed], sections: Sections) -> None:
     from importlib.metadata import version
 
     parts = [block.html() for block in [*lead, *([] if can_plot() else [Note(NO_PLOTS)])]]
@@ -74,17 +74,18 @@ def write_page(
     body = "\n".join(parts)
     terms = [f"<dt>{term}</dt><dd>{escape(text)}</dd>" for term, text in _GLOSSARY.items() if f"{term}</th>" in body]
     glossary = f"<h2>Terms</h2>\n<dl>{''.join(terms)}</dl>" * bool(terms)
+    title = escape(cell(title or "Maximum-likelihood report"))
     page = f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{escape(cell(title))}</title>
+<title>{title}</title>
 <style>{_STYLE}</style>
 </head>
 <body>
-<h1>{escape(cell(title))}</h1>
+<h1>{title}</h1>
 {body}
 {glossary}
 <footer>Made with jaxlik {version("jaxlik")}.</footer>
@@ -92,6 +93,46 @@ def write_page(
 </html>
 """
     write_atomically(path, page)
+
+
+def sections_of(result: Any, top: int) -> Sections:
+    if isinstance(result, Selection):
+        return _of_selection(result, top)
+    if isinstance(result, Fits):
+        shown = head(result[:top].to_frame(), top * len(result.names), len(result) * len(result.names))
+        return {"Fits": [result.summary()], "Estimates": [shown]}
+    if isinstance(result, Certificate):
+        return {"Certificate": [result.summary(top)]}
+    if is_pandas(result, "DataFrame"):
+        return {"Table": [Table.of(result)]}
+    if not isinstance(result, Displayed) and not hasattr(result, "summary"):
+        raise InputError(
+            f"Expected a fit, a selection, a study, a certificate or a table, not {type(result).__name__}."
+        )
+    return {type(result).__name__: [result.summary() if hasattr(result, "summary") else result]}
+
+
+def _of_selection(selection: Selection, top: int) -> Sections:
+    summary = selection.summary(top)
+    if not isinstance(selection.criterion, str):
+        winners = selection.estimates
+        shown = winners[winners["key"].isin(selection.winners.index[:top])]
+        return {"Ranking": [summary], "Winners": [head(shown, len(shown), len(winners)), Note(IGNORES_SELECTION)]}
+    # The summary ends with the winner's estimates, which get a fuller section here.
+    end = next(place for place, block in enumerate(summary.blocks) if isinstance(block, Table))
+    table: Any = summary.blocks[end]
+    labels = beside_first([row[0] for row in table.rows])
+    table = replace(table, rows=[(label, *row[1:]) for label, row in zip(labels, table.rows)])
+    sections: Sections = {"Ranking": [Report(summary.title, [*summary.blocks[:end], table])]}
+    if has_winner(selection):
+        sections["Winner"] = [selection.best.summary()]
+    return sections
+
+
+def head(frame: Any, top: int, total: int | None = None) -> Table:
+    """The first rows of a table, which may itself be the start of one with `total` rows."""
+    total = len(frame) if total is None else total
+    return Table.of(frame.head(top), f"The first {top:,} of {total:,} rows" * (total > top))
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,7 +149,7 @@ class Picture(Displayed):
         return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 
-def illustrated(result: Any, top: int = 10) -> dict[str, list[Displayed]]:
+def illustrated(result: Any, top: int = 10) -> Sections:
     """The result's sections, with the plots that belong to each."""
     sections = sections_of(result, top)
     headings = [*sections, "Checks"]
