@@ -21,6 +21,20 @@ _SUMMARY = {
 }
 
 
+def _table(blocks: Callable[[Cell], Iterator[tables.Block]]) -> cached_property[Any]:
+    """A property that stacks the blocks of every cell, and has the docstring of their function."""
+
+    def stacked(study: "Study") -> Any:
+        import pandas as pd
+
+        with np.errstate(all="ignore"):
+            parts = [pd.DataFrame({"design": x.design, "n": x.n} | one) for x in study._cells for one in blocks(x)]
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["design", "n"])
+
+    stacked.__doc__ = blocks.__doc__
+    return cached_property(stacked)
+
+
 class Study:
     """Tidy pandas tables, each of which starts with `design` and `n`.
 
@@ -29,80 +43,20 @@ class Study:
 
     TABLES = ("statuses", "targets", "matrices", *_SUMMARY, "choices")
 
+    statuses = _table(tables.statuses)
+    targets = _table(tables.targets)
+    matrices = _table(tables.matrices)
+    estimates = _table(tables.estimates)
+    coverage = _table(tables.coverage)
+    losses = _table(tables.losses)
+    criteria = _table(tables.criteria)
+    regret = _table(tables.regret)
+    choices = _table(tables.choices)
+    draws = _table(tables.draws)
+    draw_losses = _table(tables.draw_losses)
+
     def __init__(self, cells: Sequence[Cell], replicates: int, level: float, seed: int) -> None:
         self._cells, self.replicates, self.level, self.seed = cells, replicates, level, seed
-
-    def _table(self, blocks: Callable[[Cell], Iterator[tables.Block]]) -> Any:
-        import pandas as pd
-
-        with np.errstate(all="ignore"):
-            parts = [pd.DataFrame({"design": x.design, "n": x.n} | one) for x in self._cells for one in blocks(x)]
-        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=["design", "n"])
-
-    @cached_property
-    def statuses(self) -> Any:
-        """By candidate: how many replicates `failed`, had each status, or lack a level of a factor."""
-        return self._table(tables.statuses)
-
-    @cached_property
-    def targets(self) -> Any:
-        """By candidate and parameter: θ*, or θ*(P; X) in a fixed design."""
-        return self._table(tables.targets)
-
-    @cached_property
-    def matrices(self) -> Any:
-        """By candidate, `matrix`, `row` and `column`: the entries of J, K and, with regressors, K_c at the target."""
-        return self._table(tables.matrices)
-
-    @cached_property
-    def estimates(self) -> Any:
-        """By candidate and parameter: `bias`, `variance`, and the `predicted_variance` J⁻¹KJ⁻¹/n."""
-        return self._table(tables.estimates)
-
-    @cached_property
-    def coverage(self) -> Any:
-        """By candidate, parameter and `kind`: the `coverage` of `confint`, and the mean `estimated_variance`."""
-        return self._table(tables.coverage)
-
-    @cached_property
-    def losses(self) -> Any:
-        """By candidate and `loss`: the fit's `true` cross-entropy, which is `at_target` plus `excess`.
-
-        The training loss is `gain` below the target's, and `optimism` below the true one. `trace` is tr(J⁻¹K), with
-        K_c for the in-sample loss: theory puts the optimism at trace / n.
-        """
-        return self._table(tables.losses)
-
-    @cached_property
-    def criteria(self) -> Any:
-        """By candidate, `loss` and `criterion`: the `true` loss, the `estimate` (criterion / 2n) and its `bias`.
-
-        `charge` is what the criterion adds to −loglik: k for AIC.
-        """
-        return self._table(tables.criteria)
-
-    @cached_property
-    def regret(self) -> Any:
-        """By criterion: the true loss of the fit that it picks, less that of the replicate's best fit.
-
-        `incomplete` counts the replicates in which it picked among fewer than all the candidates.
-        """
-        return self._table(tables.regret)
-
-    @cached_property
-    def choices(self) -> Any:
-        """By criterion and candidate: the `share` of replicates that it wins."""
-        return self._table(tables.choices)
-
-    @cached_property
-    def draws(self) -> Any:
-        """By candidate, parameter and replicate: the `estimate`, and `se_sandwich` and so on."""
-        return self._table(tables.draws)
-
-    @cached_property
-    def draw_losses(self) -> Any:
-        """By candidate and replicate: the `true` and `training` losses, and each criterion divided by 2n."""
-        return self._table(tables.draw_losses)
 
     def matrix(
         self, name: str, candidate: str | None = None, *, design: str | None = None, n: int | None = None

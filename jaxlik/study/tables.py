@@ -42,11 +42,13 @@ def _errors(limit: Limit, record: Record) -> np.ndarray:
 
 
 def targets(cell: Cell) -> Iterator[Block]:
+    """By candidate and parameter: θ*, or θ*(P; X) in a fixed design."""
     for limit in cell.limits:
         yield _by_parameter(limit, target=_target(limit), at_edge=~limit.is_moving)
 
 
 def matrices(cell: Cell) -> Iterator[Block]:
+    """By candidate, `matrix`, `row` and `column`: the entries of J, K and, with regressors, K_c at the target."""
     for limit in cell.limits:
         names, both = np.array(limit.layout.names, object), limit.is_moving[:, :, None] & limit.is_moving[:, None]
         for name in (name for name in ("J", "K", "K_c") if name in limit.folds):
@@ -55,6 +57,7 @@ def matrices(cell: Cell) -> Iterator[Block]:
 
 
 def estimates(cell: Cell) -> Iterator[Block]:
+    """By candidate and parameter: `bias`, `variance`, and the `predicted_variance` J⁻¹KJ⁻¹/n."""
     for limit, record in zip(cell.limits, cell.records):
         yield _by_parameter(
             limit,
@@ -67,6 +70,7 @@ def estimates(cell: Cell) -> Iterator[Block]:
 
 
 def coverage(cell: Cell) -> Iterator[Block]:
+    """By candidate, parameter and `kind`: the `coverage` of `confint`, and the mean `estimated_variance`."""
     for limit, record in zip(cell.limits, cell.records):
         errors = _errors(limit, record)
         for kind, se in record.se.items():
@@ -82,6 +86,11 @@ def coverage(cell: Cell) -> Iterator[Block]:
 
 
 def losses(cell: Cell) -> Iterator[Block]:
+    """By candidate and `loss`: the fit's `true` cross-entropy, which is `at_target` plus `excess`.
+
+    The training loss is `gain` below the target's, and `optimism` below the true one. `trace` is tr(J⁻¹K), with
+    K_c for the in-sample loss: theory puts the optimism at trace / n.
+    """
     for limit, record in zip(cell.limits, cell.records):
         floor = mean(limit.folds["loss"])
         for loss, excess in record.excess.items():
@@ -100,6 +109,10 @@ def losses(cell: Cell) -> Iterator[Block]:
 
 
 def criteria(cell: Cell) -> Iterator[Block]:
+    """By candidate, `loss` and `criterion`: the `true` loss, the `estimate` (criterion / 2n) and its `bias`.
+
+    `charge` is what the criterion adds to −loglik: k for AIC.
+    """
     ends = np.cumsum([len(limit.beta) for limit in cell.limits])
     for limit, record, end in zip(cell.limits, cell.records, ends):
         floor = mean(limit.folds["loss"])
@@ -119,6 +132,10 @@ def criteria(cell: Cell) -> Iterator[Block]:
 
 
 def regret(cell: Cell) -> Iterator[Block]:
+    """By criterion: the true loss of the fit that it picks, less that of the replicate's best fit.
+
+    `incomplete` counts the replicates in which it picked among fewer than all the candidates.
+    """
     excess = np.hstack([record.excess[cell.loss] for record in cell.records])
     folds = np.hstack([limit.folds["loss"] for limit in cell.limits])
     floors = (folds.sum(axis=0) - folds) / (len(folds) - 1)
@@ -144,12 +161,14 @@ def regret(cell: Cell) -> Iterator[Block]:
 
 
 def choices(cell: Cell) -> Iterator[Block]:
+    """By criterion and candidate: the `share` of replicates that it wins."""
     for name, choice in cell.ranks.choice.items():
         is_chosen = choice[:, None] == np.arange(len(cell.labels))
         yield _block(criterion=name, candidate=cell.labels, share=share(is_chosen, choice[:, None] >= 0))
 
 
 def statuses(cell: Cell) -> Iterator[Block]:
+    """By candidate: how many replicates `failed`, had each status, or lack a level of a factor."""
     for limit, record in zip(cell.limits, cell.records):
         counts = {str(name): (record.status == code).sum(axis=0) for code, name in enumerate(STATUS_NAMES)}
         is_failed = np.isnan(record.excess[cell.loss])
@@ -158,6 +177,7 @@ def statuses(cell: Cell) -> Iterator[Block]:
 
 
 def draws(cell: Cell) -> Iterator[Block]:
+    """By candidate, parameter and replicate: the `estimate`, and `se_sandwich` and so on."""
     for limit, record in zip(cell.limits, cell.records):
         yield _by_parameter(
             limit,
@@ -169,6 +189,7 @@ def draws(cell: Cell) -> Iterator[Block]:
 
 
 def draw_losses(cell: Cell) -> Iterator[Block]:
+    """By candidate and replicate: the `true` and `training` losses, and each criterion divided by 2n."""
     status = np.hstack([record.status for record in cell.records])
     pairs = zip(cell.limits, cell.records)
     yield _block(
