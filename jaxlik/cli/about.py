@@ -45,19 +45,16 @@ def info(as_json: bool) -> None:
         devices = [f"{one.platform}:{i} ({one.device_kind})" for i, one in enumerate(jax.local_devices())]
         problem = _unused_gpu() if jax.default_backend() == "cpu" else None
     except (RuntimeError, AssertionError) as error:
-        devices, problem = (
-            [],
-            f"JAX cannot start on JAX_PLATFORMS={jax.config.values['jax_platforms']}. {error}".strip(),
-        )
+        devices, platforms = [], jax.config.values["jax_platforms"]
+        problem = f"JAX cannot start on JAX_PLATFORMS={platforms}. {error}".strip()
     cache = jax.config.values["jax_compilation_cache_dir"] or str(default_folder())
     cache = cache if jax.config.values["jax_enable_compilation_cache"] else None
     if as_json:
         return print_json({"versions": versions, "devices": devices, "cache": cache, "problem": problem})
     rows = [(name, version or "not installed") for name, version in versions.items()]
     notes = [Note(f"Devices: {', '.join(devices) or 'none'}"), Note(f"Compilation cache: {cache or 'off'}")]
-    show(
-        Report("", [Table(["package", "version"], rows), *notes, *([Note(problem, is_alarm=True)] if problem else [])])
-    )
+    notes += [Note(problem, is_alarm=True)] if problem else []
+    show(Report("", [Table(["package", "version"], rows), *notes]))
 
 
 def _version(package: str) -> str | None:

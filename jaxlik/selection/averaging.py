@@ -41,10 +41,8 @@ def term_weights(ranking: Ranking) -> Any:
     for candidates, entries, members in fitted.split(np.arange(len(fitted.source))):
         is_kept = candidates.is_kept(members)
         for label, coordinate in _terms(candidates):
-            found = np.bincount(
-                candidates.batch.source, ranking.weight[entries] * is_kept[:, coordinate], len(ranking.names)
-            )
-            totals[label] = totals.get(label, 0.0) + found
+            shares = ranking.weight[entries] * is_kept[:, coordinate]
+            totals[label] = totals.get(label, 0.0) + np.bincount(candidates.batch.source, shares, len(ranking.names))
     weights = np.array(list(totals.values())).reshape(len(totals), len(ranking.names)).T
     weights = np.where(ranking.has_winner[:, None], np.minimum(weights, 1.0), np.nan)
     order, keys = np.argsort(-weights, axis=1, kind="stable"), fitted.dataset.keys

@@ -154,20 +154,13 @@ class CandidateFits:
     def is_verified(self) -> np.ndarray:
         return self.status <= Status.BOUNDARY
 
-    @cached_property
-    def _firsts(self) -> np.ndarray:
-        return np.cumsum([0, *(len(one.batch) for one in self.batches)])
-
-    def owner(self, entries: np.ndarray) -> np.ndarray:
-        """The number of each entry's batch."""
-        return np.searchsorted(self._firsts, entries, side="right") - 1
-
     def split(self, entries: np.ndarray) -> Iterator[tuple[CandidateBatch, np.ndarray, np.ndarray]]:
         """For each batch that has some of the entries: their positions in `entries`, and its members."""
-        owner = self.owner(entries)
+        firsts = np.cumsum([0, *(len(one.batch) for one in self.batches)])
+        owner = np.searchsorted(firsts, entries, side="right") - 1
         for number in np.unique(owner):
             where = np.flatnonzero(owner == number)
-            yield self.batches[number], where, entries[where] - self._firsts[number]
+            yield self.batches[number], where, entries[where] - firsts[number]
 
     def own(self, entries: np.ndarray, bind: Callable[[Model], Binding] | None = None) -> Solution:
         """The fits of entries that are all one candidate."""

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlik.errors import InputError, check_probability, check_whole
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
-from jaxlik.selection.batches import CandidateFits
+from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.losses import blocks, losses_of
 from jaxlik.selection.ranking import Ranking
 
@@ -68,18 +68,17 @@ def _is_nested(fitted: CandidateFits, entries: np.ndarray, others: np.ndarray) -
             if models[0].density.logpdf is not models[1].density.logpdf or models[0].columns != models[1].columns:
                 continue
             (one, fixed), (other, counterpart) = _free(left, mine), _free(right, theirs[within])
-            none, agree = np.zeros(len(mine), bool), np.ones(len(mine), bool)
+            agree = np.ones(len(mine), bool)
             for name in fixed.keys() & counterpart.keys():
                 is_equal = np.asarray(fixed[name] == counterpart[name])
                 agree &= is_equal.reshape(len(is_equal), -1).all(axis=1)
-            has_more = lambda a, b, none=none: np.any(
-                [none, *(x & ~b.get(name, none) for name, x in a.items())], axis=0
-            )
-            is_nested[where[within]] = agree & ~(has_more(one, other) & has_more(other, one))
+            # How many coordinates each estimates and the other does not.
+            extra = [sum(x & ~b.get(name, np.False_) for name, x in a.items()) for a, b in ((one, other), (other, one))]
+            is_nested[where[within]] = agree & (extra[0] * extra[1] == 0)
     return is_nested
 
 
-def _free(candidates: Any, members: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _free(candidates: CandidateBatch, members: np.ndarray) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """By name: which members estimate each coordinate, and their values of each fixed argument."""
     batch, layout = candidates.batch.take(members), candidates.batch.layout
     names = (name.removesuffix(".Intercept") for name in layout.names)

@@ -24,23 +24,22 @@ _PLUS = re.compile(r" \+ (?![^(]*\))")
 
 
 def estimates(ranking: Ranking) -> Any:
-    fitted, has_winner = ranking.fitted, ranking.has_winner
-    winners, lacking = ranking.first[has_winner], ranking.first[~has_winner]
-    blank = np.full(len(lacking), np.nan)
-    parts: list[tuple[Any, ...]] = [(lacking, np.full(len(lacking), None), blank, blank)]
+    fitted, winners = ranking.fitted, ranking.first[ranking.has_winner]
+    parts: list[tuple[Any, ...]] = []
     for candidates, where, members in fitted.split(winners):
         fits = Fits(candidates.solution.take(members))
         row, column = np.nonzero(candidates.is_kept(members))
         names = np.array(fits.names, object)[column]
         parts.append((winners[where][row], names, fits.estimate[row, column], fits.se()[row, column]))
-        bare = winners[where][~candidates.is_kept(members).any(axis=1)]
-        parts.append((bare, np.full(len(bare), None), *np.full((2, len(bare)), np.nan)))
+    # A key with no winner, or whose winner estimates nothing, still gets a row.
+    bare = np.setdiff1d(ranking.first, np.concatenate([winners[:0], *(one[0] for one in parts)]))
+    parts.append((bare, np.full(len(bare), None), *np.full((2, len(bare)), np.nan)))
     columns = list(map(np.concatenate, zip(*parts)))
     entries, names, estimate, se = (one[np.argsort(fitted.source[columns[0]], kind="stable")] for one in columns)
     status, n = STATUS_NAMES[fitted.status[entries]], np.rint(fitted.outcome("n")[entries]).astype(np.int64)
     frame = ranking.frame(entries, status=status, n=n, weight=ranking.weight[entries], name=names)
     frame = frame.assign(estimate=estimate, se=se)
-    frame["candidate"] = frame["candidate"].where(has_winner[fitted.source[entries]], None)
+    frame["candidate"] = frame["candidate"].where(ranking.has_winner[fitted.source[entries]], None)
     frame.attrs["note"] = IGNORES_SELECTION
     return frame
 

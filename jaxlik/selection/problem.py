@@ -74,19 +74,15 @@ class SelectionProblem:
 
     def run(self, criterion: Criterion, progress: Progress | None = None) -> CandidateFits:
         """Fit everything. The criterion steers the searches."""
-        steps = []
+        steps: list[Any] = []
         for plan in self.plans:
-            base = replace(plan.base, checks_leverage=criterion.name == "auto")
-            steps.append(
-                (CandidateBatch.crossing if plan.search is None else plan.search.on)(plan.name, base, plan.axes)
-            )
-        batches = [one.batch for one in steps if isinstance(one, CandidateBatch)]
-        keep = len(steps) == 1 or sum(batch.lengths.sum() for batch in batches) <= _KEPT_CELLS
-        with progress or Progress(sum(map(len, batches))) as progress:
-            steps = [
-                replace(x, found=solve(x.batch, progress, keep=keep)) if isinstance(x, CandidateBatch) else x
-                for x in steps
-            ]
+            make = CandidateBatch.crossing if plan.search is None else plan.search.on
+            steps.append(make(plan.name, replace(plan.base, checks_leverage=criterion.name == "auto"), plan.axes))
+        listed = {place: one.batch for place, one in enumerate(steps) if isinstance(one, CandidateBatch)}
+        keep = len(steps) == 1 or sum(batch.lengths.sum() for batch in listed.values()) <= _KEPT_CELLS
+        with progress or Progress(sum(map(len, listed.values()))) as progress:
+            for place, batch in listed.items():
+                steps[place] = replace(steps[place], found=solve(batch, progress, keep=keep))
         return CandidateFits([one if isinstance(one, CandidateBatch) else one.run(criterion) for one in steps])
 
 

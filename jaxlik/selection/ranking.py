@@ -15,12 +15,13 @@ from jaxlik.selection.criteria import Criterion, plain
 @dataclass(frozen=True, eq=False)
 class Ranking:
     fitted: CandidateFits
+    criterion: Criterion
     values: np.ndarray  # (E,) NaN for an entry that is not ranked
     names: np.ndarray  # (S,) of the criteria
 
     @classmethod
     def of(cls, fitted: CandidateFits, criterion: Criterion) -> "Ranking":
-        return cls(fitted, *criterion.scores(fitted))
+        return cls(fitted, criterion, *criterion.scores(fitted))
 
     @cached_property
     def order(self) -> np.ndarray:
@@ -37,6 +38,11 @@ class Ranking:
     @cached_property
     def has_winner(self) -> np.ndarray:
         return np.isfinite(self.values[self.first])
+
+    @property
+    def winners(self) -> np.ndarray:
+        """(S,) their labels, or None."""
+        return np.where(self.has_winner, self.fitted.labels[self.fitted.candidate[self.first]], np.array(None))
 
     @cached_property
     def ranked(self) -> np.ndarray:

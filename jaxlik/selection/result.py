@@ -19,7 +19,7 @@ from jaxlik.selection.ranking import Ranking
 
 def ranked(problem: SelectionProblem, fitted: CandidateFits, criterion: Criterion) -> "Selection":
     """The selection, with one warning if an unranked candidate might have won."""
-    selection = Selection(problem, Ranking.of(fitted, criterion), criterion)
+    selection = Selection(problem, Ranking.of(fitted, criterion))
     if doubts := selection.doubts():
         warn(doubts, FitWarning)
     return selection
@@ -32,12 +32,12 @@ def has_winner(selection: "Selection") -> bool:
 class Selection:
     """Candidates in order of a criterion. With `by` or `over`, each key has its own order, and tables have a `key`."""
 
-    def __init__(self, problem: SelectionProblem, ranking: Ranking, criterion: Criterion) -> None:
-        self._problem, self._ranking, self._criterion = problem, ranking, criterion
+    def __init__(self, problem: SelectionProblem, ranking: Ranking) -> None:
+        self._problem, self._ranking = problem, ranking
         self._fitted, self._keys = ranking.fitted, ranking.fitted.dataset.keys
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Selection, (self._problem, self._ranking, self._criterion)
+        return Selection, (self._problem, self._ranking)
 
     def _by_key(self, values: np.ndarray, name: str) -> Any:
         import pandas as pd
@@ -73,9 +73,7 @@ class Selection:
         """With `by` or `over`: a Series from each key to its winner, or to None if no candidate is ranked."""
         if self._keys is None:
             raise AttributeError("winners needs by= or over=. The one winner here is .best.")
-        labels = self._fitted.labels[self._fitted.candidate[self._ranking.first]]
-        labels[~self._ranking.has_winner] = None
-        return self._by_key(labels, "candidate")
+        return self._by_key(self._ranking.winners, "candidate")
 
     @cached_property
     def table(self) -> Any:
@@ -114,7 +112,7 @@ class Selection:
 
     def frequencies(self, replicates: int = 200, *, seed: int = 0) -> Any:
         """How often each candidate wins when the whole selection, searches too, is run on bootstrap samples."""
-        return stability.frequencies(self._problem, self._ranking, self._criterion, replicates, seed)
+        return stability.frequencies(self._problem, self._ranking, replicates, seed)
 
     def term_weights(self) -> Any:
         """For each term, the summed `weight` of the candidates that have it."""

@@ -126,8 +126,7 @@ def _predicted(rows: AskedRows, query: Query, scales: list[Elementwise], p: Any,
     se[(se == 0) & results._outcome.at_edge.any(axis=1).reshape(-1, *[1] * (se.ndim - 1))] = np.nan
     shape = len(se), -1, len(scales)
     ends = wald_by_column(scales, estimate.reshape(shape), se.reshape(shape) * margins[1][:, None, None])
-    parts = estimate, se, *np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)
-    estimate, se, lower, upper = map(results._out, parts)
+    estimate, se, lower, upper = map(results._out, (estimate, se, *np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)))
     return Estimate(estimate, se, lower, upper, level, is_selected=results._batch.is_selected)
 
 

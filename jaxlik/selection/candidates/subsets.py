@@ -128,9 +128,8 @@ class OptionalTerms:
         the margin is a term itself, since the term then needs it.
         """
         factors = set() if self.design is None else set(self.design.levels)
-        present: set[frozenset[str]] = {term.factors for term in self.terms} | (
-            {frozenset()} if self.has_intercept else set()
-        )
+        present: set[frozenset[str]] = {frozenset()} if self.has_intercept else set()
+        present |= {term.factors for term in self.terms}
         for term in (term for term in self.terms if term.factors & factors):
             categorical, numeric = term.factors & factors, term.factors - factors
             rivals = [one.factors for one in self.terms if one.factors - factors == numeric]

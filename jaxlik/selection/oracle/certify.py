@@ -18,7 +18,7 @@ from jaxlik.model.model import Model
 from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.criteria import by_candidate
 from jaxlik.selection.lazy import OnDemand
-from jaxlik.selection.losses import Losses, losses_of
+from jaxlik.selection.losses import losses_of
 from jaxlik.selection.normalisation import require_normalised
 from jaxlik.selection.oracle.certificate import Certificate, Mixing
 from jaxlik.selection.oracle.choice import check_method, checked_prior
@@ -98,7 +98,7 @@ def certify(
         allowance = tally.allowance(method, span, held.size, bootstrap, alpha * weights)
         reason = _unstable(ranking, tally, allowance, held) if bootstrap else ""
     allowance = np.where(np.isfinite(tally.loss) & (not reason), allowance, np.nan)
-    table = _table(ranking, tally.loss, weights, allowance, allowance + extra, has_bounds=not reason)
+    table = _table(ranking, tally.loss, weights, allowance, allowance + extra)
 
     caveat, labels = _caveat(method, bindings), fitted.labels[fitted.candidate[ranking.order]].tolist()
     return Certificate(
@@ -147,11 +147,11 @@ class _Tally:
 
         def scored(some: np.ndarray) -> Any:
             for candidates, where, members in fitted.split(some):
-                batch = candidates.batch.take(members)
-                layout = replace(batch.layout, binding=test[candidates.batch.layout.model])
-                batch = replace(batch, layout=layout)
+                layout = candidates.batch.layout
+                batch = replace(candidates.batch.take(members), layout=replace(layout, binding=test[layout.model]))
                 for index, losses in losses_of(batch, candidates.solution.outcome.beta[members]):
-                    yield where[index], losses if mixing is None else _mixed(losses, mixing)
+                    values = losses.values if mixing is None else -mixing.logpdf(-losses.values)
+                    yield where[index], losses._replace(values=values)
 
         tally, reference = cls(*np.zeros((4, len(entries)))), 0.0
         with np.errstate(all="ignore"):
@@ -176,10 +176,6 @@ class _Tally:
         else:
             found = allowances.bernstein(self.squares / (n - 1), 2 * width, n, share)
         return np.where(np.arange(len(found)) > 0, found, 0.0)
-
-
-def _mixed(losses: Losses, mixing: Mixing) -> Losses:
-    return losses._replace(values=-mixing.logpdf(-losses.values))
 
 
 def _mixing(bindings: list[Binding], mix: float | None, outcomes: int | None, *, is_needed: bool) -> Mixing | None:
@@ -268,21 +264,13 @@ def _caveat(method: str, bindings: list[Binding]) -> str:
     return ""
 
 
-def _table(
-    ranking: Ranking,
-    loss: np.ndarray,
-    prior: np.ndarray,
-    allowance: np.ndarray,
-    penalty: np.ndarray,
-    *,
-    has_bounds: bool,
-) -> Any:
-    """The chosen candidate first, and then the others by their loss."""
+def _table(ranking: Ranking, loss: np.ndarray, prior: np.ndarray, allowance: np.ndarray, penalty: np.ndarray) -> Any:
+    """The chosen candidate first, and then the others by their loss. Without a bound, every allowance is NaN."""
     order = np.argsort(loss + np.nan_to_num(penalty), kind="stable")
     # On the event that all allowances hold, each risk, less the reference's, is within its allowance of its loss.
     within = (loss + allowance)[order[:1]].sum() - (loss - allowance)
-    within[order[:1]] = 0
-    within = np.where(np.isfinite(loss), within, -np.inf) if has_bounds else np.full(len(loss), np.nan)
+    if np.isfinite(allowance).any():
+        within[order[:1]], within[~np.isfinite(loss)] = 0, -np.inf
     columns = {"k": ranking.fitted.k[ranking.ranked], "loss": loss, "prior": prior, "allowance": allowance}
     columns |= {"penalty": penalty, "within": within, "oracle_bound": allowance + penalty, "ruled_out": within < 0}
     order = np.concatenate([order[:1], order[1:][np.argsort(loss[order[1:]], kind="stable")]])

@@ -33,10 +33,8 @@ def losses(densities: Any, data: Any, params: Mapping[str, Any] | None = None, *
     if any(plan.search for plan in plans) or (params is not None and (len(plans) > 1 or plans[0].axes)):
         raise InputError("params gives the values of one model, and a search has no fixed densities.")
     for plan in plans:
-        batch, beta = (
-            CandidateBatch.crossing(plan.name, plan.base, plan.axes).batch,
-            _beta(plan.base.layout, params or {}),
-        )
+        batch = CandidateBatch.crossing(plan.name, plan.base, plan.axes).batch
+        beta = _beta(batch.layout, params or {})
         index = np.arange(max(len(batch), len(beta)))
         require_memory(16.0 * len(index) * batch.lengths[0], "A loss for every density and row")
         parts.append(np.empty((len(index), batch.lengths[0])))
