@@ -1,7 +1,7 @@
 """Maps between the unconstrained values that the solver moves and a parameter's natural values.
 
-`to_natural` runs on JAX arrays inside a likelihood and on NumPy arrays when results are reported, so it takes the
-array module `xp`. All methods act on the trailing axes.
+All methods act on the trailing axes of NumPy or JAX arrays. Where the array module `xp` is not given, it is that of
+the argument.
 """
 
 import math
@@ -14,11 +14,13 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
-Array = Any
+from jaxlik.engine.linalg import Array, namespace
+
 Shape = tuple[int, ...]
 
 
-def _special(xp: Any) -> Any:
+def special(xp: Any) -> Any:
+    """The special functions that go with the array module `xp`."""
     return scipy.special if xp is np else jax.scipy.special
 
 
@@ -26,27 +28,27 @@ def _special(xp: Any) -> Any:
 class _Curve:
     inverse: Callable[[Array, Any], Array]
     link: Callable[[Array, Any], Array]
-    slope: Callable[[Array], Array]  # of `inverse`
+    slope: Callable[[Array, Any], Array]  # of `inverse`
 
 
 _CURVES = {
-    "identity": _Curve(lambda x, xp: x, lambda x, xp: x, np.ones_like),
-    "log": _Curve(lambda x, xp: xp.exp(x), lambda x, xp: xp.log(x), np.exp),
+    "identity": _Curve(lambda x, xp: x, lambda x, xp: x, lambda x, xp: xp.ones_like(x)),
+    "log": _Curve(lambda x, xp: xp.exp(x), lambda x, xp: xp.log(x), lambda x, xp: xp.exp(x)),
     "softplus": _Curve(
-        lambda x, xp: xp.logaddexp(x, 0.0), lambda x, xp: x + xp.log(-xp.expm1(-x)), scipy.special.expit
+        lambda x, xp: xp.logaddexp(x, 0.0), lambda x, xp: x + xp.log(-xp.expm1(-x)), lambda x, xp: special(xp).expit(x)
     ),
     "logit": _Curve(
-        lambda x, xp: _special(xp).expit(x),
-        lambda x, xp: _special(xp).logit(x),
-        lambda x: scipy.special.expit(x) * scipy.special.expit(-x),
+        lambda x, xp: special(xp).expit(x),
+        lambda x, xp: special(xp).logit(x),
+        lambda x, xp: special(xp).expit(x) * special(xp).expit(-x),
     ),
     "probit": _Curve(
-        lambda x, xp: _special(xp).ndtr(x),
-        lambda x, xp: _special(xp).ndtri(x),
-        lambda x: np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+        lambda x, xp: special(xp).ndtr(x),
+        lambda x, xp: special(xp).ndtri(x),
+        lambda x, xp: xp.exp(-x * x / 2) / math.sqrt(2 * math.pi),
     ),
     "cloglog": _Curve(
-        lambda x, xp: -xp.expm1(-xp.exp(x)), lambda x, xp: xp.log(-xp.log1p(-x)), lambda x: np.exp(x - np.exp(x))
+        lambda x, xp: -xp.expm1(-xp.exp(x)), lambda x, xp: xp.log(-xp.log1p(-x)), lambda x, xp: xp.exp(x - xp.exp(x))
     ),
 }
 
@@ -67,25 +69,27 @@ class Link:
         """Which unconstrained values reach the edge of the domain as they grow without bound."""
         return (True,) * self.size(shape)
 
-    def to_natural(self, free: Array, shape: Shape, xp: Any) -> Array:
+    def to_natural(self, free: Array, shape: Shape, xp: Any = None) -> Array:
         raise NotImplementedError
 
-    def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
+    def to_free(self, natural: Array, shape: Shape) -> Array:
         """The inverse of `to_natural`; not finite outside the domain."""
         raise NotImplementedError
 
-    def reported(self, free: Array, shape: Shape, xp: Any = np) -> Array:
+    def reported(self, free: Array, shape: Shape, xp: Any = None) -> Array:
         """The natural values of `entries`, (..., size)."""
         flat = self.to_natural(free, shape, xp).reshape(*free.shape[:-1], math.prod(shape))
         return flat[..., np.ravel_multi_index(tuple(np.transpose(self.entries(shape))), shape)]
 
     def from_reported(self, reported: Array, shape: Shape) -> Array:
-        """The inverse of `reported` for one vector, in JAX."""
-        raise NotImplementedError
+        """The inverse of `reported` for one vector, in JAX. If every entry is reported, that is `to_free`."""
+        return self.to_free(reported, shape)
 
-    def jacobian(self, free: np.ndarray, shape: Shape) -> np.ndarray:
-        """d reported / d free, (..., size, size), by a complex step, which is exact to rounding."""
-        step = 1e-30
+    def jacobian(self, free: Array, shape: Shape) -> Array:
+        """d reported / d free, (..., size, size), exact to rounding."""
+        if namespace(free) is jnp:
+            return jnp.vectorize(jax.jacfwd(lambda one: self.reported(one, shape)), signature="(n)->(n,n)")(free)
+        step = 1e-30  # a complex step
         moved = self.reported(free[..., None, :] + 1j * step * np.eye(free.shape[-1]), shape)
         return np.swapaxes(moved.imag, -1, -2) / step
 
@@ -115,32 +119,29 @@ class Elementwise(Link):
     def saturates(self, shape: Shape) -> tuple[bool, ...]:
         return (self.name != "identity",) * self.size(shape)
 
-    def to_natural(self, free: Array, shape: Shape, xp: Any) -> Array:
+    def to_natural(self, free: Array, shape: Shape, xp: Any = None) -> Array:
         return self.reported(free, shape, xp).reshape((*free.shape[:-1], *shape))
 
-    def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
+    def to_free(self, natural: Array, shape: Shape) -> Array:
         natural = natural.reshape((*natural.shape[: natural.ndim - len(shape)], math.prod(shape)))
         if math.isfinite(self.low):
-            natural = np.where((natural > self.low) & (natural < self.high), natural, np.nan)
-        return self._link(natural, np)
+            natural = namespace(natural).where((natural > self.low) & (natural < self.high), natural, np.nan)
+        return self.from_reported(natural, shape)
 
     def from_reported(self, reported: Array, shape: Shape) -> Array:
-        return self._link(reported, jnp)
+        share = (reported - self.low) / (self.high - self.low) if self._is_rescaled else reported
+        return _CURVES[self.name].link(share, namespace(share))
 
-    def _link(self, natural: Array, xp: Any) -> Array:
-        share = (natural - self.low) / (self.high - self.low) if self._is_rescaled else natural
-        return _CURVES[self.name].link(share, xp)
-
-    def reported(self, free: Array, shape: Shape, xp: Any = np) -> Array:
-        value = _CURVES[self.name].inverse(free, xp)
+    def reported(self, free: Array, shape: Shape, xp: Any = None) -> Array:
+        value = _CURVES[self.name].inverse(free, xp or namespace(free))
         return self.low + (self.high - self.low) * value if self._is_rescaled else value
 
-    def slope(self, free: np.ndarray) -> np.ndarray:
+    def slope(self, free: Array) -> Array:
         """d natural / d free, entry by entry."""
-        return _CURVES[self.name].slope(free) * (self.high - self.low if self._is_rescaled else 1.0)
+        return _CURVES[self.name].slope(free, namespace(free)) * (self.high - self.low if self._is_rescaled else 1.0)
 
-    def jacobian(self, free: np.ndarray, shape: Shape) -> np.ndarray:
-        return np.where(np.eye(free.shape[-1], dtype=bool), self.slope(free)[..., None], 0.0)
+    def jacobian(self, free: Array, shape: Shape) -> Array:
+        return namespace(free).where(np.eye(free.shape[-1], dtype=bool), self.slope(free)[..., None], 0.0)
 
 
 @dataclass(frozen=True)
@@ -150,16 +151,17 @@ class Simplex(Link):
     def entries(self, shape: Shape) -> list[tuple[int, ...]]:
         return [(i,) for i in range(shape[0] - 1)]
 
-    def to_natural(self, free: Array, shape: Shape, xp: Any) -> Array:
+    def to_natural(self, free: Array, shape: Shape, xp: Any = None) -> Array:
+        xp = xp or namespace(free)
         logits = xp.concatenate([free, xp.zeros_like(free[..., :1])], axis=-1)
         if xp is not np:
             return jax.nn.softmax(logits)
         weights = np.exp(logits - logits.real.max(axis=-1, keepdims=True))
         return weights / weights.sum(axis=-1, keepdims=True)
 
-    def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
-        sums_to_one = np.abs(natural.sum(axis=-1, keepdims=True) - 1) < 1e-6
-        return np.where(sums_to_one, np.log(natural[..., :-1]) - np.log(natural[..., -1:]), np.nan)
+    def to_free(self, natural: Array, shape: Shape) -> Array:
+        xp, sums_to_one = namespace(natural), abs(natural.sum(axis=-1, keepdims=True) - 1) < 1e-6
+        return xp.where(sums_to_one, xp.log(natural[..., :-1]) - xp.log(natural[..., -1:]), np.nan)
 
     def from_reported(self, reported: Array, shape: Shape) -> Array:
         return jnp.log(reported) - jnp.log1p(-reported.sum())
@@ -172,14 +174,13 @@ class Ordered(Link):
     def saturates(self, shape: Shape) -> tuple[bool, ...]:
         return (False,) + (True,) * (shape[0] - 1)
 
-    def to_natural(self, free: Array, shape: Shape, xp: Any) -> Array:
+    def to_natural(self, free: Array, shape: Shape, xp: Any = None) -> Array:
+        xp = xp or namespace(free)
         return xp.cumsum(xp.concatenate([free[..., :1], xp.exp(free[..., 1:])], axis=-1), axis=-1)
 
-    def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
-        return np.concatenate([natural[..., :1], np.log(np.diff(natural, axis=-1))], axis=-1)
-
-    def from_reported(self, reported: Array, shape: Shape) -> Array:
-        return jnp.concatenate([reported[:1], jnp.log(jnp.diff(reported))])
+    def to_free(self, natural: Array, shape: Shape) -> Array:
+        xp = namespace(natural)
+        return xp.concatenate([natural[..., :1], xp.log(xp.diff(natural, axis=-1))], axis=-1)
 
 
 @dataclass(frozen=True)
@@ -199,18 +200,18 @@ class Covariance(Link):
         unit = xp.where(column < row, free[..., position], np.eye(shape[0]))
         return xp.exp(free[..., np.diag(position)])[..., None] * unit
 
-    def to_natural(self, free: Array, shape: Shape, xp: Any) -> Array:
-        factor = self.factor(free, shape, xp)
-        return factor @ xp.swapaxes(factor, -1, -2)
+    def to_natural(self, free: Array, shape: Shape, xp: Any = None) -> Array:
+        factor = self.factor(free, shape, xp or namespace(free))
+        return factor @ factor.mT
 
-    def to_free(self, natural: np.ndarray, shape: Shape) -> np.ndarray:
-        identity = np.eye(shape[0])
-        spread = np.sqrt(np.diagonal(natural, axis1=-2, axis2=-1))[..., None]
-        correlation = np.nan_to_num(natural / spread / np.swapaxes(spread, -1, -2), posinf=0, neginf=0)
-        is_valid = (np.linalg.eigvalsh(correlation)[..., :1] > 1e-13)[..., None]
-        factor = spread * np.linalg.cholesky(np.where(is_valid, correlation, identity))
-        diagonal = np.diagonal(factor, axis1=-2, axis2=-1)[..., None]
-        free = np.where(is_valid, np.where(identity == 1, np.log(diagonal), factor / diagonal), np.nan)
+    def to_free(self, natural: Array, shape: Shape) -> Array:
+        xp, identity = namespace(natural), np.eye(shape[0])
+        spread = xp.sqrt(xp.diagonal(natural, axis1=-2, axis2=-1))[..., None]
+        correlation = xp.nan_to_num(natural / spread / spread.mT, posinf=0, neginf=0)
+        is_valid = (xp.linalg.eigvalsh(correlation)[..., :1] > 1e-13)[..., None]
+        factor = spread * xp.linalg.cholesky(xp.where(is_valid, correlation, identity))
+        diagonal = xp.diagonal(factor, axis1=-2, axis2=-1)[..., None]
+        free = xp.where(is_valid, xp.where(identity == 1, xp.log(diagonal), factor / diagonal), np.nan)
         return free[(..., *np.tril_indices(shape[0]))]
 
     def from_reported(self, reported: Array, shape: Shape) -> Array:

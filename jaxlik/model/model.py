@@ -71,7 +71,8 @@ class Model:
         for name, one in self.arguments.items():
             declared = one.declared if isinstance(one, Fixed) else one
             if isinstance(declared, Parameter) and callable(declared.declared_shape):
-                declared = replace(declared, declared_shape=tuple(declared.declared_shape(response_size)))
+                shape = declared.declared_shape(response_size)
+                declared = replace(declared, declared_shape=(shape,) if isinstance(shape, int) else tuple(shape))
                 changes[name] = replace(one, declared=declared) if isinstance(one, Fixed) else declared
         return Model(self.density, **self.declared | changes) if changes else self
 

@@ -12,7 +12,7 @@ from jaxlik.errors import InputError, did_you_mean
 from jaxlik.model.links import Array, Covariance, Elementwise, Link, Ordered, Shape, Simplex
 
 # A callable receives the size of the response: its number of levels, or the length of one row of it.
-ShapeLike = int | Shape | Callable[[int], Shape]
+ShapeLike = int | Shape | Callable[[int], int | Shape]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Parameter:
     """A free parameter. Made by `real`, `positive`, `unit`, `interval`, `simplex`, `ordered` or `covariance`."""
 
     link: Link
-    declared_shape: Shape | Callable[[int], Shape] = ()
+    declared_shape: Shape | Callable[[int], int | Shape] = ()
     formula: str | None = None
     init: Any = None
     link_scale: bool = False
@@ -45,15 +45,18 @@ class Parameter:
         """The number of unconstrained values in one row."""
         return self.link.size(self.shape)
 
+    def natural(self, values: Any, label: str) -> np.ndarray:
+        """`values` in float64, broadcast to (..., *shape). Whether they lie in the domain is not checked."""
+        try:
+            array = np.asarray(values, dtype=np.float64)
+            return np.broadcast_to(array, np.broadcast_shapes(array.shape, self.shape))
+        except (TypeError, ValueError):
+            raise InputError(f"{label} must be numbers of shape {self.shape}, not {values!r}.") from None
+
     def to_free(self, natural: Any, label: str) -> np.ndarray:
         """Natural values, with or without a leading axis, as unconstrained values (..., size)."""
-        try:
-            values = np.asarray(natural, dtype=np.float64)
-            values = np.broadcast_to(values, np.broadcast_shapes(values.shape, self.shape))
-        except (TypeError, ValueError):
-            raise InputError(f"{label} must be numbers of shape {self.shape}, not {natural!r}.") from None
         with np.errstate(all="ignore"):
-            free = self.link.to_free(values, self.shape)
+            free = self.link.to_free(self.natural(natural, label), self.shape)
         if not np.isfinite(free).all():
             raise InputError(f"{label} = {natural!r} is outside the parameter's domain. Give it on the natural scale.")
         return free
@@ -164,7 +167,7 @@ def _link(name: str, choices: tuple[str, ...], low: float, high: float) -> Eleme
     return Elementwise(name, low, high)
 
 
-def _shape(shape: ShapeLike, least: int = 1) -> Shape | Callable[[int], Shape]:
+def _shape(shape: ShapeLike, least: int = 1) -> Shape | Callable[[int], int | Shape]:
     if callable(shape):
         return shape
     lengths = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
@@ -173,7 +176,7 @@ def _shape(shape: ShapeLike, least: int = 1) -> Shape | Callable[[int], Shape]:
     return tuple(map(int, lengths))
 
 
-def _square(k: int | Callable[[int], int], axes: int, least: int = 1) -> Shape | Callable[[int], Shape]:
+def _square(k: int | Callable[[int], int], axes: int, least: int = 1) -> Shape | Callable[[int], int | Shape]:
     if callable(k):
         return partial(_repeated, k, axes)
     return _shape((k,) * axes, least)
