@@ -135,7 +135,7 @@ class Starts:
         block, offset = self.ground.layout.blocks.get(name), self._offset(name)
         if block is None or block.design is None or name in self.ground.layout.traced.products:
             level = values.mean(axis=1, keepdims=True) if offset is None else offset
-            return np.broadcast_to(level, values.shape)
+            return level if self.ground.layout.model.density.portable else np.broadcast_to(level, values.shape)
         fitted = linalg.apply(linalg.transpose(self._regressors[block.design][0]), self._fit(name, values))
         return fitted if offset is None else fitted + offset
 
@@ -151,7 +151,9 @@ class Starts:
         if model.density.start is None:
             return None
         wanted = arguments_of(model.density.start)
-        values: dict[str, Any] = {name: one.argument() for name, one in model.fixed.items()}
+        declared = model.parameters | {name: one.declared for name, one in model.fixed.items() if one.declared}
+        values: dict[str, Any] = {"shapes": {name: one.shape for name, one in declared.items()}}
+        values |= {name: one.argument() for name, one in model.fixed.items()}
         values |= {name: self._column(name) for name in ground.inputs.columns if name in wanted}
         guesses = call(model.density.start, values | {"regress": self._regress}, self._column(model.response))
         theta = np.zeros((sources, layout.size))

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
+from jaxlik.engine.linalg import Array, namespace
 from jaxlik.errors import InputError, did_you_mean
 
 Function = Callable[..., Any]
@@ -24,11 +23,11 @@ class Support:
     closed: bool = False
     has_levels: bool = False  # the response is a factor, and the density receives its code 0, 1, ...
 
-    def contains(self, y: np.ndarray) -> np.ndarray:
+    def contains(self, y: Array) -> Array:
         inside = (y >= self.low) & (y <= self.high) if self.closed else (y > self.low) & (y < self.high)
         if self.kind == "mixed":
             return inside | (y == 0)
-        return inside & (y == np.floor(y)) if self.kind == "discrete" and y.dtype.kind == "f" else inside
+        return inside & (y == namespace(y).floor(y)) if self.kind == "discrete" and y.dtype.kind == "f" else inside
 
 
 SUPPORTS = {
@@ -56,11 +55,14 @@ class Density:
     start:     `(y, ...)` in NumPy, on a (members, rows) sample of each column that it names. Returns a dict of
                natural-scale starts, (members,) or (members, rows). If it names `regress`, it receives a function
                `regress(parameter, z)`: the least-squares fit of link-scale values z on that parameter's formula.
+               If it names `shapes`, it receives a dict of each parameter's shape.
     rowwise:   if False, `logpdf` takes whole columns and returns the (n,) contributions.
     requires:  maps a sentence to a NumPy test `(y, ...)` that each row of data must pass.
     starts:    how many starts a fit uses by default.
     censoring: the arguments that say which rows are censored. Likelihoods are comparable only if these agree.
     normalised: True if the density is known to integrate to 1, so that `select` need not check.
+    portable:  True if `start` and `requires` also work on JAX arrays, so that a GPU runs them. `regress` may then
+               return (members, 1) or (1, rows), for a fit that is the same along that axis.
     """
 
     logpdf: Function
@@ -77,6 +79,7 @@ class Density:
     starts: int = 1
     censoring: tuple[str, ...] = ()
     normalised: bool = False
+    portable: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.logpdf):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxlik.engine.special.jets import Array, as_float
 from jaxlik.errors import InputError
 from jaxlik.model.density import SUPPORTS, Density, Function
+from jaxlik.model.families.draws import open_uniform
 from jaxlik.model.model import Argument, Model
 from jaxlik.model.parameters import Fixed, Parameter, positive
 
@@ -63,11 +64,36 @@ def with_options(model: Model, terms: str | None, options: Mapping[str, Option])
     return model.update(**changes | {first: terms})
 
 
+def mean_from_log(mean: Array) -> Array:
+    return jnp.exp(mean)
+
+
+def mean_at_loc(loc: Array) -> Array:
+    return loc
+
+
 def density(logpdf: Function, support: str, tails: Function | None = None, **extras: Any) -> Density:
-    """A normalised `Density`. `tails` returns (logcdf, logsf), and need only be right inside the support."""
+    """A normalised, portable `Density`. `tails` returns (logcdf, logsf), and need only be right inside the support."""
+    if "quantile" in extras:
+        extras.setdefault("sample", _Inversion(extras["quantile"]))
     if tails is not None:
         extras |= {"logcdf": _Tail(tails, support, is_upper=False), "logsf": _Tail(tails, support, is_upper=True)}
-    return Density(logpdf, support=support, normalised=True, **extras)
+    return Density(logpdf, support=support, normalised=True, portable=True, **extras)
+
+
+@dataclass(frozen=True)
+class _Inversion:
+    """A draw, as the quantile at a uniform one."""
+
+    quantile: Function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        p, *rest = inspect.signature(self.quantile).parameters.values()
+        return inspect.Signature([p.replace(name="key"), *rest])
+
+    def __call__(self, key: Array, *values: Array, **named: Array) -> Array:
+        return self.quantile(open_uniform(key), *values, **named)
 
 
 @dataclass(frozen=True)

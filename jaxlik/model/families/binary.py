@@ -6,8 +6,8 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_rising_ratio, log_sigmoid
 from jaxlik.engine.special.elementary import logistic_tails
 from jaxlik.engine.special.incomplete import beta_tails
@@ -17,7 +17,8 @@ from jaxlik.model.density import Density, Function
 from jaxlik.model.families.assembly import Option, Tails, density, family
 from jaxlik.model.families.counts import log_factorial
 from jaxlik.model.families.draws import binomial_count
-from jaxlik.model.families.starts import Regress, Start, average, average_product, compact
+from jaxlik.model.families.starts import Regress, Start, average, average_product
+from jaxlik.model.links import special
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed, fixed, unit
 
@@ -73,18 +74,19 @@ def _bernoulli_sample(link: str, key: Array, prob: Array) -> Array:
     return as_float(jax.random.uniform(key) < _bernoulli_mean(link, prob))
 
 
-def _bernoulli_start(y: np.ndarray, regress: Regress) -> Start:
+def _bernoulli_start(y: Array, regress: Regress) -> Start:
     """The linear discriminant, which is least squares rescaled, and is consistent for normal covariates."""
-    share = np.clip(average(y), 0.5 / y.shape[1], 1 - 0.5 / y.shape[1])
-    centre, variance = scipy.special.logit(share), share * (1 - share)
+    xp = namespace(y)
+    share = xp.clip(average(y), 0.5 / y.shape[1], 1 - 0.5 / y.shape[1])
+    centre, variance = special(xp).logit(share), share * (1 - share)
     z = centre + (y - share) / variance
-    fitted = compact(regress("prob", z))
+    fitted = regress("prob", z)
     if fitted.shape[1] == 1:
         return {"prob": share}
     residual = z - fitted
-    explained = np.clip(1 - variance * average_product(residual, residual), 0, 0.75)
+    explained = xp.clip(1 - variance * average_product(residual, residual), 0, 0.75)
     change = (fitted - (centre + explained * (0.5 - share) / variance)) / (1 - explained)
-    return {"prob": 1 / (1 + np.exp(-centre - np.clip(change, -6, 6)))}
+    return {"prob": 1 / (1 + xp.exp(-centre - xp.clip(change, -6, 6)))}
 
 
 @cache
@@ -115,11 +117,12 @@ def trials_argument(trials: str | int | Fixed) -> str | Fixed:
     return fixed(int(number))
 
 
-def _is_whole(y: np.ndarray, trials: np.ndarray) -> np.ndarray:
-    return np.broadcast_arrays(y, np.floor(trials) == trials)[1]
+def _is_whole(y: Array, trials: Array) -> Array:
+    xp = namespace(y)
+    return xp.broadcast_arrays(y, xp.floor(trials) == trials)[1]
 
 
-def _is_within(y: np.ndarray, trials: np.ndarray) -> np.ndarray:
+def _is_within(y: Array, trials: Array) -> Array:
     return y <= trials
 
 
@@ -155,17 +158,18 @@ def _binomial_sample(link: str, key: Array, prob: Array, trials: Array) -> Array
     return binomial_count(key, trials, *log_chances(link, prob))
 
 
-def binomial_start(y: np.ndarray, trials: np.ndarray, regress: Regress) -> Start:
+def binomial_start(y: Array, trials: Array, regress: Regress) -> Start:
     """Least squares on the empirical logits, with their attenuation undone as in `count_mean`."""
-    size = average(np.broadcast_to(np.maximum(trials, 1), y.shape))
-    share = np.clip(average(y) / size, 0.1 / size / y.shape[1], 1 - 0.1 / size / y.shape[1])
-    centre, z = scipy.special.logit(share), np.log((y + 0.5) / (trials - y + 0.5))
+    xp = namespace(y)
+    size = average(xp.broadcast_to(xp.maximum(trials, 1), y.shape))
+    share = xp.clip(average(y) / size, 0.1 / size / y.shape[1], 1 - 0.1 / size / y.shape[1])
+    centre, z = special(xp).logit(share), xp.log((y + 0.5) / (trials - y + 0.5))
     # The slope is near 1 while both outcomes occur, and is p (1 − p) log 9 for a single trial.
     mixed = average((y > 0) & (y < trials))
-    slope = np.maximum(mixed + (1 - mixed) * math.log(9) * share * (1 - share) / size, 0.05)
-    odds = np.exp(np.clip(regress("prob", centre + (z - average(z)) / slope), centre - 10, centre + 10))
+    slope = xp.maximum(mixed + (1 - mixed) * math.log(9) * share * (1 - share) / size, 0.05)
+    odds = xp.exp(xp.clip(regress("prob", centre + (z - average(z)) / slope), centre - 10, centre + 10))
     for _ in range(2):
-        odds *= np.exp(centre - scipy.special.logit(average(trials * odds / (1 + odds)) / size))
+        odds = odds * xp.exp(centre - special(xp).logit(average(trials * odds / (1 + odds)) / size))
     return {"prob": odds / (1 + odds)}
 
 

@@ -1,14 +1,14 @@
 """Families for a response with levels. The functions receive its code: 0 for the first level, then 1, 2, ..."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy.special
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_sigmoid
 from jaxlik.engine.special.elementary import log_between
 from jaxlik.engine.special.jets import Array, as_float
@@ -16,15 +16,12 @@ from jaxlik.model.density import Density
 from jaxlik.model.families.assembly import Option, Tails, density, family, split_formula
 from jaxlik.model.families.binary import checked_link, log_chances, with_link
 from jaxlik.model.families.starts import Regress, Start, average, average_product
+from jaxlik.model.links import Shape, special
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import fixed, ordered, real
 
 
-def _all_but_one(levels: int) -> tuple[int]:
-    return (levels - 1,)
-
-
-def _gaps(levels: int) -> int:
+def _all_but_one(levels: int) -> int:
     return levels - 1
 
 
@@ -36,9 +33,9 @@ def _pick(values: Iterable[Array], position: Array) -> Array:
     return found
 
 
-def _shares(y: np.ndarray) -> np.ndarray:
+def _shares(y: Array, levels: int) -> Array:
     """Each level's share of the rows, (members, levels). None is 0."""
-    counts = np.stack([(y == level).sum(axis=1) for level in range(int(y.max()) + 1)], axis=-1).clip(min=0.5)
+    counts = namespace(y).stack([(y == level).sum(axis=1) for level in range(levels)], axis=-1).clip(min=0.5)
     return counts / counts.sum(axis=-1, keepdims=True)
 
 
@@ -75,16 +72,17 @@ def _categorical_sample(key: Array, log_odds: Array) -> Array:
     return as_float(jax.random.categorical(key, _with_baseline(log_odds)))
 
 
-def _categorical_start(y: np.ndarray, regress: Regress) -> Start:
+def _categorical_start(y: Array, regress: Regress, shapes: Mapping[str, Shape]) -> Start:
     """One Newton step from the model without covariates."""
-    shares = _shares(y)[:, None]
-    centre = np.log(shares[..., 1:] / shares[..., :1])
+    xp = namespace(y)
+    shares = _shares(y, shapes["log_odds"][0] + 1)[:, None]
+    centre = xp.log(shares[..., 1:] / shares[..., :1])
     baseline = (y == 0) / shares[..., 0]
     fitted = [
         regress("log_odds", centre[..., level - 1] + (y == level) / shares[..., level] - baseline)
         for level in range(1, shares.shape[-1])
     ]
-    return {"log_odds": np.clip(np.stack(fitted, axis=-1), centre - 6, centre + 6)} if fitted else {}
+    return {"log_odds": xp.clip(xp.stack(fitted, axis=-1), centre - 6, centre + 6)} if fitted else {}
 
 
 _CATEGORICAL = density(
@@ -98,7 +96,7 @@ def ordinal(formula: str, *, link: str = "logit", **options: Option) -> Model:
     The cuts play the part of the intercept, so `loc` has none. `link` is "logit" (proportional odds), "probit" or
     "cloglog" (proportional hazards). Its mean is the vector of the levels' probabilities.
     """
-    cuts = ordered(_gaps, link_scale=True)
+    cuts = ordered(_all_but_one, link_scale=True)
     model = family(_ordinal_density(checked_link(link)), formula, options, loc=real(intercept=False), cuts=cuts)
     is_bare = split_formula(formula)[1] is None and options.get("loc") is None
     return model.update(loc=fixed(0.0)) if is_bare else model
@@ -140,24 +138,22 @@ def _ordinal_quantile(link: str, p: Array, loc: Array, cuts: Array) -> Array:
     return as_float((log_chances(link, jnp.stack(_points(cuts)) - loc)[0] < jnp.log(p)).sum())
 
 
-def _ordinal_sample(link: str, key: Array, loc: Array, cuts: Array) -> Array:
-    return _ordinal_quantile(link, jax.random.uniform(key), loc, cuts)
-
-
-def _ordinal_start(link: str, y: np.ndarray, regress: Regress) -> Start:
+def _ordinal_start(link: str, y: Array, regress: Regress, shapes: Mapping[str, Shape]) -> Start:
     """Least squares on normal scores, rescaled to the link."""
-    shares = _shares(y)
-    below = np.cumsum(shares[:, :-1], axis=-1)
-    heights = np.pad(np.exp(-(scipy.special.ndtri(below) ** 2) / 2) / np.sqrt(2 * np.pi), ((0, 0), (1, 1)))
-    scores = -np.diff(heights) / shares  # the mean of a standard normal variable within each level
+    xp = namespace(y)
+    shares = _shares(y, shapes["cuts"][0] + 1)
+    below = xp.cumsum(shares[:, :-1], axis=-1)
+    heights = xp.pad(xp.exp(-(special(xp).ndtri(below) ** 2) / 2) / math.sqrt(2 * math.pi), ((0, 0), (1, 1)))
+    scores = -xp.diff(heights) / shares  # the mean of a standard normal variable within each level
     reliability = (shares * scores**2).sum(axis=-1, keepdims=True)
-    fitted = regress("loc", np.take_along_axis(scores, y.astype(np.intp), axis=1) / reliability)
+    level = xp.minimum(y.astype(int), below.shape[1])
+    fitted = regress("loc", xp.take_along_axis(scores / reliability, level, axis=1))
     change = fitted - average(fitted)
-    stretch = 1 / np.sqrt(1 - np.minimum(average_product(change, change), 0.9))
+    stretch = 1 / xp.sqrt(1 - xp.minimum(average_product(change, change), 0.9))
     spread, points = {
-        "logit": (1.75, scipy.special.logit(below)),
-        "probit": (1.0, scipy.special.ndtri(below)),
-        "cloglog": (1.1, np.log(-np.log1p(-below))),
+        "logit": (1.75, special(xp).logit(below)),
+        "probit": (1.0, special(xp).ndtri(below)),
+        "cloglog": (1.1, xp.log(-xp.log1p(-below))),
     }[link]
     loc = spread * stretch * fitted
     return {"loc": loc, "cuts": stretch * points + average(loc)}
@@ -171,6 +167,5 @@ def _ordinal_density(link: str) -> Density:
         with_link(_ordinal_tails, link),
         mean=with_link(_ordinal_mean, link),
         quantile=with_link(_ordinal_quantile, link),
-        sample=with_link(_ordinal_sample, link),
         start=with_link(_ordinal_start, link),
     )

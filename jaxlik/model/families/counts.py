@@ -1,13 +1,12 @@
 """Families for counts with no upper limit. Inside the functions, `mean` and `size` hold logarithms."""
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxlik.engine.special import gammaln, log_rising_ratio
 from jaxlik.engine.special.elementary import log_and_excess
 from jaxlik.engine.special.incomplete import beta_tails, gamma_tails
 from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet
-from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
+from jaxlik.model.families.assembly import LOG, Option, Tails, density, family, mean_from_log
 from jaxlik.model.families.draws import log_gamma_ratio, poisson_count
 from jaxlik.model.families.starts import Regress, Start, count_mean, count_size
 from jaxlik.model.model import Model
@@ -33,19 +32,15 @@ def _poisson_tails(y: Array, mean: Array) -> Tails:
     return gamma_tails(mean - log_shape, log_shape)[::-1]
 
 
-def _mean(mean: Array) -> Array:
-    return jnp.exp(mean)
-
-
 def _poisson_sample(key: Array, mean: Array) -> Array:
     return poisson_count(key, jnp.exp(mean))
 
 
-def _poisson_start(y: np.ndarray, regress: Regress) -> Start:
+def _poisson_start(y: Array, regress: Regress) -> Start:
     return {"mean": count_mean(y, regress)}
 
 
-_POISSON = density(_poisson, "counts", _poisson_tails, mean=_mean, sample=_poisson_sample, start=_poisson_start)
+_POISSON = density(_poisson, "counts", _poisson_tails, mean=mean_from_log, sample=_poisson_sample, start=_poisson_start)
 
 
 def negative_binomial(formula: str, **options: Option) -> Model:
@@ -79,7 +74,7 @@ def _negative_binomial_sample(key: Array, mean: Array, size: Array) -> Array:
     return poisson_count(key, jnp.exp(mean + log_gamma_ratio(key, size)))
 
 
-def _negative_binomial_start(y: np.ndarray, regress: Regress) -> Start:
+def _negative_binomial_start(y: Array, regress: Regress) -> Start:
     mean = count_mean(y, regress)
     return {"mean": mean, "size": count_size(y, mean)[:, 0]}
 
@@ -88,7 +83,7 @@ _NEGATIVE_BINOMIAL = density(
     _negative_binomial,
     "counts",
     _negative_binomial_tails,
-    mean=_mean,
+    mean=mean_from_log,
     sample=_negative_binomial_sample,
     start=_negative_binomial_start,
 )

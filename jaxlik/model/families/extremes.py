@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import expm1_ratio, gammaln, log1p_ratio, log_inverse_cloglog
 from jaxlik.engine.special.jets import Array, polynomial
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import open_uniform
 from jaxlik.model.families.starts import (
     Regress,
     Start,
@@ -48,25 +48,13 @@ def _gumbel_quantile(p: Array, loc: Array, scale: Array) -> Array:
     return loc - jnp.exp(scale) * jnp.log(-jnp.log(p))
 
 
-def _gumbel_sample(key: Array, loc: Array, scale: Array) -> Array:
-    return _gumbel_quantile(open_uniform(key), loc, scale)
-
-
-def _gumbel_start(y: np.ndarray, regress: Regress) -> Start:
+def _gumbel_start(y: Array, regress: Regress) -> Start:
     mean, spread = location_and_spread("loc", y, regress)
     scale = spread * math.sqrt(6) / math.pi
     return {"loc": mean - np.euler_gamma * scale, "scale": scale[:, 0]}
 
 
-_GUMBEL = density(
-    _gumbel,
-    "real",
-    _gumbel_tails,
-    mean=_gumbel_mean,
-    quantile=_gumbel_quantile,
-    sample=_gumbel_sample,
-    start=_gumbel_start,
-)
+_GUMBEL = density(_gumbel, "real", _gumbel_tails, mean=_gumbel_mean, quantile=_gumbel_quantile, start=_gumbel_start)
 
 
 def _shrink(z: Array, shape: Array) -> tuple[Array, Array]:
@@ -120,26 +108,23 @@ def _gev_quantile(p: Array, loc: Array, scale: Array, shape: Array) -> Array:
     return loc + jnp.exp(scale) * _stretch(-jnp.log(-jnp.log(p)), shape)
 
 
-def _gev_sample(key: Array, loc: Array, scale: Array, shape: Array) -> Array:
-    return _gev_quantile(open_uniform(key), loc, scale, shape)
-
-
-def _gev_start(y: np.ndarray, regress: Regress) -> Start:
+def _gev_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
     trend = resistant_location("loc", y, regress)[0]
-    ordered = np.sort(y - trend, axis=1)
+    ordered = xp.sort(y - trend, axis=1)
     # The shape comes from the L-skewness, and the rest from two quantiles, which exist for any shape.
     _, spread, third = l_moments(ordered)
     gap = math.log(2) / math.log(3) - 2 / (3 + third / spread)
-    shape = np.clip(7.859 * gap - 2.9554 * gap * gap, -0.45, 1.0)
+    shape = xp.clip(7.859 * gap - 2.9554 * gap * gap, -0.45, 1.0)
     low, high = (ordered[:, int(p * y.shape[1]), None] for p in (0.15, 0.75))
-    at_low, at_high = (w * scipy.special.exprel(shape * w) for w in -np.log(-np.log([0.15, 0.75])))
+    at_low, at_high = (xp.expm1(-shape * math.log(-math.log(p))) / shape for p in (0.15, 0.75))
     scale = (high - low) / (at_high - at_low)
     loc = low - scale * at_low
-    shape = np.clip(shape, -_MARGIN * scale / (ordered[:, -1:] - loc), _MARGIN * scale / (loc - ordered[:, :1]))
+    shape = xp.clip(shape, -_MARGIN * scale / (ordered[:, -1:] - loc), _MARGIN * scale / (loc - ordered[:, :1]))
     return {"loc": trend + loc, "scale": scale[:, 0], "shape": shape[:, 0]}
 
 
-_GEV = density(_gev, "real", _gev_tails, mean=_gev_mean, quantile=_gev_quantile, sample=_gev_sample, start=_gev_start)
+_GEV = density(_gev, "real", _gev_tails, mean=_gev_mean, quantile=_gev_quantile, start=_gev_start)
 
 
 def generalized_pareto(formula: str, **options: Option) -> Model:
@@ -173,13 +158,9 @@ def _generalized_pareto_quantile(p: Array, scale: Array, shape: Array) -> Array:
     return jnp.exp(scale) * _stretch(-jnp.log1p(-p), shape)
 
 
-def _generalized_pareto_sample(key: Array, scale: Array, shape: Array) -> Array:
-    return _generalized_pareto_quantile(open_uniform(key), scale, shape)
-
-
-def _generalized_pareto_start(y: np.ndarray, regress: Regress) -> Start:
+def _generalized_pareto_start(y: Array, regress: Regress) -> Start:
     scale, shape = excess_scale_and_index("scale", y, regress, least=-0.45)
-    return {"scale": scale, "shape": np.maximum(shape[:, 0], -_MARGIN / (y / scale).max(axis=1))}
+    return {"scale": scale, "shape": namespace(y).maximum(shape[:, 0], -_MARGIN / (y / scale).max(axis=1))}
 
 
 _GENERALIZED_PARETO = density(
@@ -188,6 +169,5 @@ _GENERALIZED_PARETO = density(
     _generalized_pareto_tails,
     mean=_generalized_pareto_mean,
     quantile=_generalized_pareto_quantile,
-    sample=_generalized_pareto_sample,
     start=_generalized_pareto_start,
 )

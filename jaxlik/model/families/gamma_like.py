@@ -2,14 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import log1mexp, log_inverse_cloglog, log_mills_ratio, log_ndtr, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF
 from jaxlik.engine.special.incomplete import gamma_tails, log_gamma_density
 from jaxlik.engine.special.jets import Array
-from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import log_gamma_ratio, open_uniform, positive_exp
+from jaxlik.model.families.assembly import LOG, Option, Tails, density, family, mean_from_log
+from jaxlik.model.families.draws import log_gamma_ratio, positive_exp
 from jaxlik.model.families.starts import Regress, Start, average, positive_mean
 from jaxlik.model.model import Model
 
@@ -27,19 +27,11 @@ def _exponential_tails(y: Array, mean: Array) -> Tails:
     return log_inverse_cloglog(jnp.log(y) - mean), -y * jnp.exp(-mean)
 
 
-def _mean(mean: Array) -> Array:
-    return jnp.exp(mean)
-
-
 def _exponential_quantile(p: Array, mean: Array) -> Array:
     return -jnp.exp(mean) * jnp.log1p(-p)
 
 
-def _exponential_sample(key: Array, mean: Array) -> Array:
-    return _exponential_quantile(open_uniform(key), mean)
-
-
-def _exponential_start(y: np.ndarray, regress: Regress) -> Start:
+def _exponential_start(y: Array, regress: Regress) -> Start:
     return {"mean": positive_mean("mean", y, regress)[0]}
 
 
@@ -47,9 +39,8 @@ _EXPONENTIAL = density(
     _exponential,
     "positive",
     _exponential_tails,
-    mean=_mean,
+    mean=mean_from_log,
     quantile=_exponential_quantile,
-    sample=_exponential_sample,
     start=_exponential_start,
 )
 
@@ -72,17 +63,17 @@ def _gamma_sample(key: Array, mean: Array, shape: Array) -> Array:
     return positive_exp(mean + log_gamma_ratio(key, shape))
 
 
-def _gamma_start(y: np.ndarray, regress: Regress) -> Start:
+def _gamma_start(y: Array, regress: Regress) -> Start:
     mean, gap = positive_mean("mean", y, regress)
     return {"mean": mean, "shape": _gamma_shape(gap)[:, 0]}
 
 
-def _gamma_shape(gap: np.ndarray) -> np.ndarray:
+def _gamma_shape(gap: Array) -> Array:
     """The root of log a − ψ(a) = gap, within a few per cent."""
-    return (3 - gap + np.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    return (3 - gap + namespace(gap).sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
 
 
-_GAMMA = density(_gamma, "positive", _gamma_tails, mean=_mean, sample=_gamma_sample, start=_gamma_start)
+_GAMMA = density(_gamma, "positive", _gamma_tails, mean=mean_from_log, sample=_gamma_sample, start=_gamma_start)
 
 
 def inverse_gamma(formula: str, **options: Option) -> Model:
@@ -99,7 +90,7 @@ def _inverse_gamma_tails(y: Array, scale: Array, shape: Array) -> Tails:
     return gamma_tails(scale - shape - jnp.log(y), shape)[::-1]
 
 
-def _inverse_gamma_mean(scale: Array, shape: Array) -> Array:
+def inverse_gamma_mean(scale: Array, shape: Array) -> Array:
     return jnp.where(shape > 0, jnp.exp(scale) / jnp.expm1(shape), jnp.inf)
 
 
@@ -107,7 +98,7 @@ def _inverse_gamma_sample(key: Array, scale: Array, shape: Array) -> Array:
     return positive_exp(scale - shape - log_gamma_ratio(key, shape))
 
 
-def _inverse_gamma_start(y: np.ndarray, regress: Regress) -> Start:
+def _inverse_gamma_start(y: Array, regress: Regress) -> Start:
     # The mean of 1/y is shape / scale, so its log follows the formula with the sign changed.
     mean, gap = positive_mean("scale", 1 / y, lambda name, z: -regress(name, -z))
     shape = _gamma_shape(gap)
@@ -118,7 +109,7 @@ _INVERSE_GAMMA = density(
     _inverse_gamma,
     "positive",
     _inverse_gamma_tails,
-    mean=_inverse_gamma_mean,
+    mean=inverse_gamma_mean,
     sample=_inverse_gamma_sample,
     start=_inverse_gamma_start,
 )
@@ -152,10 +143,10 @@ def _inverse_gaussian_sample(key: Array, mean: Array, shape: Array) -> Array:
     return jnp.exp(mean) * jnp.where(jax.random.uniform(second) * (1 + root) < 1, root, 1 / root)
 
 
-def _inverse_gaussian_start(y: np.ndarray, regress: Regress) -> Start:
+def _inverse_gaussian_start(y: Array, regress: Regress) -> Start:
     mean = positive_mean("mean", y, regress)[0]
     # Each row's information is proportional to 1 / mean.
-    mean *= average(y / mean**2) / average(1 / mean)
+    mean = mean * (average(y / mean**2) / average(1 / mean))
     return {"mean": mean, "shape": 1 / average((y / mean - 1) ** 2 / y)[:, 0]}
 
 
@@ -163,7 +154,7 @@ _INVERSE_GAUSSIAN = density(
     _inverse_gaussian,
     "positive",
     _inverse_gaussian_tails,
-    mean=_mean,
+    mean=mean_from_log,
     sample=_inverse_gaussian_sample,
     start=_inverse_gaussian_start,
 )

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
-import numpy as np
-
+from jaxlik.engine.linalg import Array, namespace
 from jaxlik.model.families.assembly import Option, family
 from jaxlik.model.families.counts import negative_binomial, poisson
 from jaxlik.model.families.starts import Regress, Start, average, count_mean, count_size
@@ -30,15 +29,16 @@ def _inflated(has_size: bool) -> Model:
     return Model(replace(model.density, start=partial(_start, has_size)), **model.declared)
 
 
-def _start(has_size: bool, y: np.ndarray, regress: Regress) -> Start:
+def _start(has_size: bool, y: Array, regress: Regress) -> Start:
     """A few rough EM steps. They begin with most zeros as extra ones, since the likelihood is flat at zero = 0."""
+    xp = namespace(y)
     is_zero = y == 0
     extra = 0.8 * is_zero
     mean = count_mean(y, regress) / (1 - average(extra))
     for _ in range(3):
         mean = count_mean(y + extra * mean, regress)
-        size = count_size(y, mean, 1 - extra) if has_size else 1e6
-        zero = np.clip(average(extra), 0.01, 0.99)
-        extra = is_zero * zero / (zero + (1 - zero) * np.exp(-size * np.log1p(mean / size)))
-    start = {"mean": mean, "zero": np.clip(average(extra), 0.01, 0.99)[:, 0]}
-    return start | {"size": np.ravel(size)} if has_size else start
+        size: Array = count_size(y, mean, 1 - extra) if has_size else 1e6
+        zero = xp.clip(average(extra), 0.01, 0.99)
+        extra = is_zero * zero / (zero + (1 - zero) * xp.exp(-size * xp.log1p(mean / size)))
+    start = {"mean": mean, "zero": xp.clip(average(extra), 0.01, 0.99)[:, 0]}
+    return start | {"size": size[:, 0]} if has_size else start

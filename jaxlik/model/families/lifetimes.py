@@ -11,12 +11,15 @@ import numpy as np
 from jax.scipy.special import ndtri
 from scipy.special import polygamma
 
-from jaxlik.engine.special import betaln, gammaln, log1p_ratio, log_inverse_cloglog, log_ndtr, log_sigmoid, softplus
+from jaxlik.engine.linalg import namespace
+from jaxlik.engine.special import betaln, gammaln, log1p_ratio, log_inverse_cloglog, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.jets import Array
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.draws import open_uniform, positive_exp
+from jaxlik.model.families.gamma_like import inverse_gamma_mean
 from jaxlik.model.families.starts import Regress, Start, average_product, excess_scale_and_index, location_and_spread
+from jaxlik.model.families.symmetric import normal_start, normal_tails
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import real
 
@@ -33,8 +36,7 @@ def _lognormal(y: Array, loc: Array, scale: Array) -> Array:
 
 
 def _lognormal_tails(y: Array, loc: Array, scale: Array) -> Tails:
-    z = (jnp.log(y) - loc) * jnp.exp(-scale)
-    return log_ndtr(z), log_ndtr(-z)
+    return normal_tails(jnp.log(y), loc, scale)
 
 
 def _lognormal_mean(loc: Array, scale: Array) -> Array:
@@ -49,9 +51,8 @@ def _lognormal_sample(key: Array, loc: Array, scale: Array) -> Array:
     return jnp.exp(loc + jnp.exp(scale) * jax.random.normal(key))
 
 
-def _lognormal_start(y: np.ndarray, regress: Regress) -> Start:
-    loc, spread = location_and_spread("loc", np.log(y), regress)
-    return {"loc": loc, "scale": spread[:, 0]}
+def _lognormal_start(y: Array, regress: Regress) -> Start:
+    return normal_start(namespace(y).log(y), regress)
 
 
 _LOGNORMAL = density(
@@ -93,24 +94,15 @@ def _weibull_quantile(p: Array, scale: Array, shape: Array) -> Array:
     return jnp.exp(scale + jnp.log(-jnp.log1p(-p)) * jnp.exp(-shape))
 
 
-def _weibull_sample(key: Array, scale: Array, shape: Array) -> Array:
-    return _weibull_quantile(open_uniform(key), scale, shape)
-
-
-def _weibull_start(y: np.ndarray, regress: Regress) -> Start:
-    loc, spread = location_and_spread("scale", np.log(y), regress)
+def _weibull_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
+    loc, spread = location_and_spread("scale", xp.log(y), regress)
     shape = math.pi / math.sqrt(6) / spread
-    return {"scale": np.exp(loc + np.euler_gamma / shape), "shape": shape[:, 0]}
+    return {"scale": xp.exp(loc + np.euler_gamma / shape), "shape": shape[:, 0]}
 
 
 _WEIBULL = density(
-    _weibull,
-    "positive",
-    _weibull_tails,
-    mean=_weibull_mean,
-    quantile=_weibull_quantile,
-    sample=_weibull_sample,
-    start=_weibull_start,
+    _weibull, "positive", _weibull_tails, mean=_weibull_mean, quantile=_weibull_quantile, start=_weibull_start
 )
 
 
@@ -137,13 +129,10 @@ def _loglogistic_quantile(p: Array, scale: Array, shape: Array) -> Array:
     return jnp.exp(scale + (jnp.log(p) - jnp.log1p(-p)) * jnp.exp(-shape))
 
 
-def _loglogistic_sample(key: Array, scale: Array, shape: Array) -> Array:
-    return _loglogistic_quantile(open_uniform(key), scale, shape)
-
-
-def _loglogistic_start(y: np.ndarray, regress: Regress) -> Start:
-    loc, spread = location_and_spread("scale", np.log(y), regress)
-    return {"scale": np.exp(loc), "shape": math.pi / math.sqrt(3) / spread[:, 0]}
+def _loglogistic_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
+    loc, spread = location_and_spread("scale", xp.log(y), regress)
+    return {"scale": xp.exp(loc), "shape": math.pi / math.sqrt(3) / spread[:, 0]}
 
 
 _LOGLOGISTIC = density(
@@ -152,7 +141,6 @@ _LOGLOGISTIC = density(
     _loglogistic_tails,
     mean=_loglogistic_mean,
     quantile=_loglogistic_quantile,
-    sample=_loglogistic_sample,
     start=_loglogistic_start,
 )
 
@@ -195,16 +183,17 @@ def _burr_sample(key: Array, scale: Array, shape: Array, tail: Array) -> Array:
     return positive_exp(_burr_log_quantile(open_uniform(key), scale, shape, tail))
 
 
-def _burr_start(y: np.ndarray, regress: Regress) -> Start:
-    log_y = np.log(y)
+def _burr_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
+    log_y = xp.log(y)
     loc, spread = location_and_spread("scale", log_y, regress)
     z = (log_y - loc) / spread
     # The skewness of log y depends on the tail alone, and falls as it grows.
     tails, centre, variance, third = _log_burr_cumulants()
     skewness = -average_product(z * z, z)
-    centre, variance, tail = (np.interp(skewness, -third / variance**1.5, one) for one in (centre, variance, tails))
-    shape = np.sqrt(variance) / spread
-    return {"scale": np.exp(loc - centre / shape), "shape": shape[:, 0], "tail": tail[:, 0]}
+    centre, variance, tail = (xp.interp(skewness, -third / variance**1.5, one) for one in (centre, variance, tails))
+    shape = xp.sqrt(variance) / spread
+    return {"scale": xp.exp(loc - centre / shape), "shape": shape[:, 0], "tail": tail[:, 0]}
 
 
 def _log_burr_cumulants() -> tuple[np.ndarray, ...]:
@@ -231,10 +220,6 @@ def _pareto_tails(y: Array, scale: Array, shape: Array) -> Tails:
     return _burr_tails(y, scale, 0.0, shape)
 
 
-def _pareto_mean(scale: Array, shape: Array) -> Array:
-    return jnp.where(shape > 0, jnp.exp(scale) / jnp.expm1(shape), jnp.inf)
-
-
 def _pareto_quantile(p: Array, scale: Array, shape: Array) -> Array:
     return _burr_quantile(p, scale, 0.0, shape)
 
@@ -243,7 +228,7 @@ def _pareto_sample(key: Array, scale: Array, shape: Array) -> Array:
     return _burr_sample(key, scale, 0.0, shape)
 
 
-def _pareto_start(y: np.ndarray, regress: Regress) -> Start:
+def _pareto_start(y: Array, regress: Regress) -> Start:
     scale, index = excess_scale_and_index("scale", y, regress, least=0.05)
     return {"scale": scale / index, "shape": 1 / index[:, 0]}
 
@@ -252,7 +237,7 @@ _PARETO = density(
     _pareto,
     "positive",
     _pareto_tails,
-    mean=_pareto_mean,
+    mean=inverse_gamma_mean,  # it is an exponential whose mean is inverse gamma
     quantile=_pareto_quantile,
     sample=_pareto_sample,
     start=_pareto_start,

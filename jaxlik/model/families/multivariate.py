@@ -2,12 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import solve_triangular
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.jets import Array
-from jaxlik.model.families.assembly import Option, density, family
+from jaxlik.model.families.assembly import Option, density, family, mean_at_loc
 from jaxlik.model.families.starts import Regress, Start
 from jaxlik.model.links import Covariance
 from jaxlik.model.model import Model
@@ -19,12 +19,8 @@ def multivariate_normal(formula: str, **options: Option) -> Model:
 
     The response is `cbind(a, b, ...)` or a two-dimensional column. Each entry of `loc` has its own coefficients.
     """
-    parameters = {"loc": real(shape=_vector), "cov": covariance(int, link_scale=True)}
+    parameters = {"loc": real(shape=int), "cov": covariance(int, link_scale=True)}
     return family(_MULTIVARIATE_NORMAL, formula, options, **parameters)
-
-
-def _vector(length: int) -> tuple[int]:
-    return (length,)
 
 
 def _factor(cov: Array, length: int) -> Array:
@@ -40,19 +36,15 @@ def _multivariate_normal(y: Array, loc: Array, cov: Array) -> Array:
     return -0.5 * (z * z).sum() - (log_determinant + length * HALF_LOG_2PI)
 
 
-def _mean(loc: Array) -> Array:
-    return loc
-
-
 def _sample(key: Array, loc: Array, cov: Array) -> Array:
     return loc + _factor(cov, len(loc)) @ jax.random.normal(key, loc.shape)
 
 
-def _start(y: np.ndarray, regress: Regress) -> Start:
+def _start(y: Array, regress: Regress) -> Start:
     y = y.reshape(*y.shape[:2], -1)
-    loc = np.stack([regress("loc", y[..., entry]) for entry in range(y.shape[-1])], axis=-1)
+    loc = namespace(y).stack([regress("loc", y[..., entry]) for entry in range(y.shape[-1])], axis=-1)
     residual = y - loc
-    return {"loc": loc, "cov": np.swapaxes(residual, 1, 2) @ residual / y.shape[1]}
+    return {"loc": loc, "cov": residual.mT @ residual / y.shape[1]}
 
 
-_MULTIVARIATE_NORMAL = density(_multivariate_normal, "real", mean=_mean, sample=_sample, start=_start)
+_MULTIVARIATE_NORMAL = density(_multivariate_normal, "real", mean=mean_at_loc, sample=_sample, start=_start)

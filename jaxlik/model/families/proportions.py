@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy.special
 from jax import lax
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import expm1mx, log_add, log_rising_ratio, stirling_error
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.incomplete import beta_tails
@@ -14,6 +13,7 @@ from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
 from jaxlik.model.families.binary import TRIALS_RULES, binomial_start, log_chances, log_choose, trials_argument
 from jaxlik.model.families.draws import binomial_count, log_gamma_ratio
 from jaxlik.model.families.starts import Regress, Start, average, average_product
+from jaxlik.model.links import special
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed, unit
 
@@ -55,17 +55,18 @@ def _beta_sample(key: Array, mean: Array, precision: Array) -> Array:
     return jax.nn.sigmoid(jnp.clip(_logit_draw(key, mean, precision), -708.0, 36.0))
 
 
-def _beta_start(y: np.ndarray, regress: Regress) -> Start:
+def _beta_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
     # Logits of values near the ends are wild, so they are first drawn in by an amount that follows the dispersion.
     overall = average(y)
     dispersion = average((y - overall) ** 2) / (overall * (1 - overall))
-    pad = dispersion * np.minimum(overall, 1 - overall)
-    fitted = regress("mean", np.log((y + pad) / (1 - y + pad)))
-    mean = scipy.special.expit(fitted)
+    pad = dispersion * xp.minimum(overall, 1 - overall)
+    fitted = regress("mean", xp.log((y + pad) / (1 - y + pad)))
+    mean = special(xp).expit(fitted)
     variance = mean * (1 - mean)
-    mean = scipy.special.expit(regress("mean", fitted + np.clip((y - mean) / variance, -8, 8)))
+    mean = special(xp).expit(regress("mean", fitted + xp.clip((y - mean) / variance, -8, 8)))
     precision = average_product(mean, 1 - mean) / average((y - mean) ** 2) - 1
-    return {"mean": mean, "precision": np.maximum(precision, 0.01)[:, 0]}
+    return {"mean": mean, "precision": xp.maximum(precision, 0.01)[:, 0]}
 
 
 _BETA = density(_beta, "unit", _beta_tails, mean=_beta_mean, sample=_beta_sample, start=_beta_start)
@@ -122,13 +123,14 @@ def _beta_binomial_sample(key: Array, prob: Array, precision: Array, trials: Arr
     return binomial_count(first, trials, *log_chances("logit", _logit_draw(second, prob, precision)))
 
 
-def _beta_binomial_start(y: np.ndarray, trials: np.ndarray, regress: Regress) -> Start:
+def _beta_binomial_start(y: Array, trials: Array, regress: Regress) -> Start:
+    xp = namespace(y)
     prob = binomial_start(y, trials, regress)["prob"]
     # The variance is n p q (1 + (n − 1) ρ), with ρ = 1 / (1 + precision).
-    size, variance = np.maximum(trials, 1), prob * (1 - prob)
+    size, variance = xp.maximum(trials, 1), prob * (1 - prob)
     excess = average((y - trials * prob) ** 2 / size - variance) / average(variance * (size - 1))
-    least = 0.05 / average(np.broadcast_to(size, y.shape))
-    return {"prob": prob, "precision": 1 / np.clip(excess, least, 0.9)[:, 0] - 1}
+    least = 0.05 / average(xp.broadcast_to(size, y.shape))
+    return {"prob": prob, "precision": 1 / xp.clip(excess, least, 0.9)[:, 0] - 1}
 
 
 _BETA_BINOMIAL = density(

@@ -4,8 +4,8 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import log_mills_ratio, log_ndtr
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF
 from jaxlik.engine.special.jets import Array
@@ -59,15 +59,16 @@ def _skew_normal_sample(key: Array, loc: Array, scale: Array, shape: Array) -> A
     return loc + jnp.exp(scale) * (shape * jnp.abs(first) + second) / jnp.hypot(1.0, shape)
 
 
-def _skew_normal_start(y: np.ndarray, regress: Regress) -> Start:
+def _skew_normal_start(y: Array, regress: Regress) -> Start:
+    xp = namespace(y)
     mean, spread = location_and_spread("loc", y, regress)
     z = (y - mean) / spread
     # The skewness is below 0.9953 in size, and shape = 0 is a stationary point of every likelihood.
     skewness = average_product(z * z, z)
-    ratio = np.cbrt(np.copysign(np.clip(np.abs(skewness), 0.002, 0.93), skewness) / (2 - math.pi / 2))
-    scale = spread * np.hypot(1, ratio)
-    delta = ratio / np.hypot(1, ratio) / _HALF_NORMAL_MEAN
-    return {"loc": mean - spread * ratio, "scale": scale[:, 0], "shape": (delta / np.sqrt(1 - delta**2))[:, 0]}
+    ratio = xp.cbrt(xp.copysign(xp.clip(xp.abs(skewness), 0.002, 0.93), skewness) / (2 - math.pi / 2))
+    scale = spread * xp.hypot(1, ratio)
+    delta = ratio / xp.hypot(1, ratio) / _HALF_NORMAL_MEAN
+    return {"loc": mean - spread * ratio, "scale": scale[:, 0], "shape": (delta / xp.sqrt(1 - delta**2))[:, 0]}
 
 
 _SKEW_NORMAL = density(

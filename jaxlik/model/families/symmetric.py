@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special import log_ndtr, log_rising_ratio, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF, log1mexp, log_and_excess
 from jaxlik.engine.special.incomplete import beta_tails
 from jaxlik.engine.special.jets import Array, Jet, from_jet
-from jaxlik.model.families.assembly import LOG, Option, Tails, density, family
-from jaxlik.model.families.draws import log_gamma_ratio, open_uniform
+from jaxlik.model.families.assembly import LOG, Option, Tails, density, family, mean_at_loc
+from jaxlik.model.families.draws import log_gamma_ratio
 from jaxlik.model.families.starts import (
     Regress,
     Start,
     average,
     average_product,
-    compact,
     location_and_spread,
     median,
     resistant_location,
@@ -38,13 +38,9 @@ def _normal(y: Array, loc: Array, scale: Array) -> Array:
     return -0.5 * z * z - (scale + HALF_LOG_2PI)
 
 
-def _normal_tails(y: Array, loc: Array, scale: Array) -> Tails:
+def normal_tails(y: Array, loc: Array, scale: Array) -> Tails:
     z = (y - loc) * jnp.exp(-scale)
     return log_ndtr(z), log_ndtr(-z)
-
-
-def _centre(loc: Array) -> Array:
-    return loc
 
 
 def _normal_quantile(p: Array, loc: Array, scale: Array) -> Array:
@@ -55,13 +51,19 @@ def _normal_sample(key: Array, loc: Array, scale: Array) -> Array:
     return loc + jnp.exp(scale) * jax.random.normal(key)
 
 
-def _normal_start(y: np.ndarray, regress: Regress) -> Start:
+def normal_start(y: Array, regress: Regress) -> Start:
     loc, spread = location_and_spread("loc", y, regress)
     return {"loc": loc, "scale": spread[:, 0]}
 
 
 _NORMAL = density(
-    _normal, "real", _normal_tails, mean=_centre, quantile=_normal_quantile, sample=_normal_sample, start=_normal_start
+    _normal,
+    "real",
+    normal_tails,
+    mean=mean_at_loc,
+    quantile=_normal_quantile,
+    sample=_normal_sample,
+    start=normal_start,
 )
 
 
@@ -84,23 +86,13 @@ def _logistic_quantile(p: Array, loc: Array, scale: Array) -> Array:
     return loc + jnp.exp(scale) * (jnp.log(p) - jnp.log1p(-p))
 
 
-def _logistic_sample(key: Array, loc: Array, scale: Array) -> Array:
-    return _logistic_quantile(open_uniform(key), loc, scale)
-
-
-def _logistic_start(y: np.ndarray, regress: Regress) -> Start:
+def _logistic_start(y: Array, regress: Regress) -> Start:
     loc = regress("loc", y)
-    return {"loc": loc, "scale": average(np.abs(y - loc))[:, 0] / math.log(4)}
+    return {"loc": loc, "scale": average(abs(y - loc))[:, 0] / math.log(4)}
 
 
 _LOGISTIC = density(
-    _logistic,
-    "real",
-    _logistic_tails,
-    mean=_centre,
-    quantile=_logistic_quantile,
-    sample=_logistic_sample,
-    start=_logistic_start,
+    _logistic, "real", _logistic_tails, mean=mean_at_loc, quantile=_logistic_quantile, start=_logistic_start
 )
 
 
@@ -163,30 +155,32 @@ def _student_t_sample(key: Array, loc: Array, scale: Array, df: Array) -> Array:
     return loc + jax.random.normal(first) * jnp.exp(scale - log_gamma_ratio(second, df + LOG_HALF) / 2)
 
 
-def _student_t_start(y: np.ndarray, regress: Regress) -> Start:
+def _student_t_start(y: Array, regress: Regress) -> Start:
     """Roughly fit a t with 4 degrees of freedom, and read df from how heavy the tails look under that fit."""
-    loc = compact(regress("loc", y))
+    xp = namespace(y)
+    loc = regress("loc", y)
     residual = y - loc
-    # Two arrays are reused throughout: allocating them would cost more than the arithmetic.
-    weight = np.abs(residual)
-    width = 7 * average(np.sqrt(weight, out=weight)) ** 4  # 4 scale²
+    weight = xp.abs(residual)
+    # NumPy reuses two arrays throughout: allocating them would cost more than the arithmetic.
+    into = lambda array: {"out": array} if xp is np else {}
+    width = 7 * average(xp.sqrt(weight, **into(weight))) ** 4  # 4 scale²
     for is_last in (False, False, True):
-        np.square(residual, out=weight)
+        weight = xp.square(residual, **into(weight))
         weight += width
-        np.divide(width, weight, out=weight)
+        weight = xp.divide(width, weight, **into(weight))
         mean, square = average(weight), average_product(weight, weight)
         # Newton steps in log width, towards the mean weight of 4/5 that the maximum has, and in loc.
-        step = np.clip(np.log(4 * (1 - mean) / mean) * mean * (1 - mean) / (mean - square), -3, 3)
-        width = width * np.exp(step)
+        step = xp.clip(xp.log(4 * (1 - mean) / mean) * mean * (1 - mean) / (mean - square), -3, 3)
+        width = width * xp.exp(step)
         if not is_last:
             weight *= residual
-            weight *= 1 / np.maximum(2 * square - mean, mean / 2)
-            loc = compact(regress("loc", np.add(weight, loc, out=weight)))
-            np.subtract(y, loc, out=residual)
-    heaviness = -average(np.log(weight, out=weight)) - step * (1.2 - mean) / 2
+            weight *= 1 / xp.maximum(2 * square - mean, mean / 2)
+            loc = regress("loc", xp.add(weight, loc, **into(weight)))
+            residual = xp.subtract(y, loc, **into(residual))
+    heaviness = -average(xp.log(weight, **into(weight))) - step * (1.2 - mean) / 2
     known, inverse_dfs, log_widths = _t_table()
-    scale = np.sqrt(width / np.exp(np.interp(heaviness, known, log_widths)))
-    return {"loc": loc, "scale": scale[:, 0], "df": 1 / np.interp(heaviness, known, inverse_dfs)[:, 0]}
+    scale = xp.sqrt(width / xp.exp(xp.interp(heaviness, known, log_widths)))
+    return {"loc": loc, "scale": scale[:, 0], "df": 1 / xp.interp(heaviness, known, inverse_dfs)[:, 0]}
 
 
 @cache
@@ -227,13 +221,9 @@ def _cauchy_quantile(p: Array, loc: Array, scale: Array) -> Array:
     return loc + jnp.exp(scale) * jnp.sign(p - 0.5) / jnp.tan(math.pi * jnp.minimum(p, 1 - p))
 
 
-def _cauchy_sample(key: Array, loc: Array, scale: Array) -> Array:
-    return _cauchy_quantile(open_uniform(key), loc, scale)
-
-
-def _cauchy_start(y: np.ndarray, regress: Regress) -> Start:
+def _cauchy_start(y: Array, regress: Regress) -> Start:
     loc, distance = resistant_location("loc", y, regress)
     return {"loc": loc, "scale": median(distance)[:, 0]}
 
 
-_CAUCHY = density(_cauchy, "real", _cauchy_tails, quantile=_cauchy_quantile, sample=_cauchy_sample, start=_cauchy_start)
+_CAUCHY = density(_cauchy, "real", _cauchy_tails, quantile=_cauchy_quantile, start=_cauchy_start)

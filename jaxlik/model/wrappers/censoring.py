@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special.elementary import log_between
 from jaxlik.errors import InputError
 from jaxlik.model.density import Density, Function
@@ -15,7 +15,7 @@ from jaxlik.model.links import Array
 from jaxlik.model.model import Model
 from jaxlik.model.wrappers.part import REQUIRED, Part, Values
 from jaxlik.model.wrappers.starts import start_on, trend
-from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
+from jaxlik.model.wrappers.wrapper import Rule, Wrapper, fresh, need_model
 
 _ARGUMENTS = {"left": "left", "right": "right", "upper": "interval_end"}
 
@@ -60,9 +60,7 @@ def censored(model: Model, left: str | None = None, right: str | None = None, *,
         quantile=inner.quantile,
         start=inner.start and wrapper.start_function(*names),
         requires={**inner.requires, **wrapper.requires()},
-        starts=inner.starts,
-        censoring=inner.censoring + names,
-        normalised=inner.normalised,
+        **wrapper.inherited(censoring=inner.censoring + names),
         uncensored=inner,
         roles=tuple(zip(columns, names)),
     )
@@ -125,48 +123,45 @@ class _Censored(Wrapper):
         return jnp.where(is_censored, log_mass, part.logpdf(y, values, ~is_censored))
 
     def start(self, y: Array, values: Values) -> dict[str, Array]:
+        xp = namespace(y)
         end = self._columns(values).get("upper")
         if end is not None:
-            middle = np.where(np.isfinite(end), (y + end) / 2, y)
-            y = np.floor(middle).astype(y.dtype) if self.domain.kind == "discrete" else middle
+            middle = xp.where(xp.isfinite(end), (y + end) / 2, y)
+            y = xp.floor(middle).astype(y.dtype) if self.domain.kind == "discrete" else middle
         is_inside = self.part.domain.contains(y)
-        if is_inside.all():
+        if xp is np and is_inside.all():
             return self.part.start(y, values)
         return start_on(self.part, is_inside, trend(self.part, y, values), y, values)
 
     def requires(self) -> dict[str, Function]:
         names = dict(zip(self.roles, self.added))
 
-        def test(body: Function, *needed: str) -> Function:
-            return Named(body, self.part.response, dict.fromkeys(needed or self.added, REQUIRED))
+        def test(method: str, *name: str) -> Function:
+            """A test of the one column that is named, or else of all of them."""
+            return Rule(self, method, dict.fromkeys(name or self.added, REQUIRED), *name)
 
         flags = {role: name for role, name in names.items() if role != "upper"}
-        tests = {
-            f"a {role}-censoring flag must be 0 or 1": test(partial(_is_flag, name), name)
-            for role, name in flags.items()
-        }
+        tests = {f"a {role}-censoring flag must be 0 or 1": test("_is_flag", name) for role, name in flags.items()}
         if "upper" in names:
-            tests["an interval's upper end must not be below the response"] = test(self._is_ordered, names["upper"])
+            tests["an interval's upper end must not be below the response"] = test("_is_ordered", names["upper"])
         if len(names) > 1:
-            tests["a row may be censored in one way only"] = test(self._is_consistent)
+            tests["a row may be censored in one way only"] = test("_is_consistent")
         if self.domain != self.part.domain:
-            tests[f"the response must be {self.domain.description}, unless censored away from the edge"] = test(
-                self._is_inside
-            )
+            sentence = f"the response must be {self.domain.description}, unless censored away from the edge"
+            tests[sentence] = test("_is_inside")
         return tests
 
-    def _is_ordered(self, y: Array, values: Values) -> Array:
-        return self._columns(values)["upper"] >= y
+    def _is_flag(self, name: str, y: Array, values: Values) -> Array:
+        return (values[name] == 0) | (values[name] == 1)
+
+    def _is_ordered(self, name: str, y: Array, values: Values) -> Array:
+        return values[name] >= y
 
     def _is_consistent(self, y: Array, values: Values) -> Array:
         is_left, is_right, is_interval = self._kinds(y, values)
-        is_bounded = is_interval & np.isfinite(self._columns(values).get("upper", np.inf))
+        is_bounded = is_interval & namespace(y).isfinite(self._columns(values).get("upper", np.inf))
         return ~(is_left & (is_right | is_interval)) & ~(is_right & is_bounded)
 
     def _is_inside(self, y: Array, values: Values) -> Array:
         is_left, is_right, is_interval = self._kinds(y, values)
-        return self.part.domain.contains(y) | np.where(y == self.domain.low, is_right | is_interval, is_left)
-
-
-def _is_flag(name: str, y: Array, values: Values) -> Array:
-    return (values[name] == 0) | (values[name] == 1)
+        return self.part.domain.contains(y) | namespace(y).where(y == self.domain.low, is_right | is_interval, is_left)

@@ -1,7 +1,7 @@
 """Finite mixtures."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlik.engine.linalg import namespace
 from jaxlik.engine.special.elementary import log_add
 from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import SUPPORTS, Density, Function, Support, call
@@ -17,8 +18,8 @@ from jaxlik.model.model import Argument, Model
 from jaxlik.model.parameters import Fixed, Parameter, simplex
 from jaxlik.model.wrappers.censoring import censored, uncensored
 from jaxlik.model.wrappers.part import Part, Values
-from jaxlik.model.wrappers.starts import start_on, trend
-from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
+from jaxlik.model.wrappers.starts import ranks, start_on, trend
+from jaxlik.model.wrappers.wrapper import Rule, Wrapper, fresh, need_model
 
 
 def mixture(
@@ -55,9 +56,7 @@ def mixture(
         support=support,
         start=wrapper.start_function(),
         requires=wrapper.requires(),
-        starts=int(starts),
-        censoring=tuple(dict.fromkeys(dict(part.names)[one] for part in parts for one in part.density.censoring)),
-        normalised=all(part.density.normalised for part in parts),
+        **wrapper.inherited(starts=int(starts)),
     )
     model = Model(density, **arguments | {name: simplex(len(parts), link_scale=True)}).update(**{name: weights})
     return censored(model, **censoring[0]) if censoring[0] else model
@@ -143,7 +142,7 @@ class _Mixture(Wrapper):
 
     def logpdf(self, y: Array, values: Values) -> Array:
         def is_possible(part: Part) -> Array:
-            return True if part.domain == self.domain else jnp.all(_covers(part.domain, y))
+            return True if part.domain == self.domain else jnp.all(part.domain.contains(jnp.asarray(y)))
 
         return self._log_average([part.logpdf(y, values, is_possible(part)) for part in self.parts], values)
 
@@ -162,16 +161,17 @@ class _Mixture(Wrapper):
 
     def start(self, y: Array, values: Values) -> dict[str, Array]:
         """Component j starts on the j-th of k slices of the residuals."""
+        xp = namespace(y)
         count, position = len(self.parts), _position(y)
         fitted = trend(self.part, position, values)
         group = _groups(position - fitted, count)
         found: dict[str, Array] = {}
         for j, part in enumerate(self.parts):
-            is_possible = _covers(part.domain, y).reshape(*group.shape, -1).all(axis=-1)
+            is_possible = part.domain.contains(y).reshape(*group.shape, -1).all(axis=-1)
             keep = (group == j) & is_possible
-            keep = np.where(keep.sum(axis=1, keepdims=True) > 1, keep, is_possible)
+            keep = xp.where(keep.sum(axis=1, keepdims=True) > 1, keep, is_possible)
             found = start_on(part, keep, fitted, y, values) | found
-        sizes = np.stack([(group == j).sum(axis=1) + 1 for j in range(count)], axis=-1)
+        sizes = xp.stack([(group == j).sum(axis=1) + 1 for j in range(count)], axis=-1)
         return found | {self.added[0]: sizes / sizes.sum(axis=-1, keepdims=True)}
 
     def requires(self) -> Mapping[str, Function]:
@@ -181,39 +181,40 @@ class _Mixture(Wrapper):
         sentence = ", or ".join(dict.fromkeys(" and ".join(part.density.requires) for part in self.parts))
         tests = [(part, test) for part in self.parts for test in part.density.requires.values()]
         arguments = {name: default for part, test in tests for name, default in part.arguments(test).items()}
-        return {sentence: Named(self._suits_any, self.part.response, arguments)}
+        return {sentence: Rule(self, "_suits_any", arguments)}
 
     def _suits_any(self, y: Array, values: Values) -> Array:
+        xp = namespace(y)
+
         def suits(part: Part) -> Array:
-            return reduce(np.logical_and, [call(test, part.own(values), y) for test in part.density.requires.values()])
+            return reduce(xp.logical_and, [call(test, part.own(values), y) for test in part.density.requires.values()])
 
-        return reduce(np.logical_or, map(suits, self.parts))
-
-
-def _covers(domain: Support, y: Array) -> Array:
-    """`Support.contains`, for NumPy or JAX, of a response already known to be of the right kind."""
-    return (replace(domain, kind="continuous") if domain.kind == "discrete" else domain).contains(y)
+        return reduce(xp.logical_or, map(suits, self.parts))
 
 
-def _position(y: np.ndarray) -> np.ndarray:
+def _position(y: Array) -> Array:
     """(members, rows): the response, or its first principal component if it is a vector."""
     if y.ndim == 2:
         return y.astype(float)
-    centred = y.reshape(*y.shape[:2], -1) - y.reshape(*y.shape[:2], -1).mean(axis=1, keepdims=True)
+    xp, centred = namespace(y), (y - y.mean(axis=1, keepdims=True)).reshape(*y.shape[:2], -1)
     spread = centred.std(axis=1, keepdims=True)
-    return np.linalg.svd(np.nan_to_num(centred / np.where(spread > 0, spread, 1)), full_matrices=False)[0][..., 0]
+    z = xp.nan_to_num(centred / xp.where(spread > 0, spread, 1))
+    direction = xp.linalg.eigh(z.mT @ z)[1][..., -1:]
+    # Libraries differ in the sign of an eigenvector, and that would change the order of the components.
+    return (z @ xp.where(direction[:, :1] < 0, -direction, direction))[..., 0]
 
 
-def _groups(residual: np.ndarray, count: int) -> np.ndarray:
+def _groups(residual: Array, count: int) -> Array:
     """Labels 0 to count − 1 in increasing order of the residual: equal slices, refined by k-means."""
+    xp = namespace(residual)
     rows = residual.shape[1]
-    group = np.argsort(np.argsort(residual, axis=1, kind="stable"), axis=1) * count // rows
+    group = ranks(residual) * count // rows
     for _ in range(10):
         centres = [
-            (residual * (group == j)).sum(axis=1) / np.maximum((group == j).sum(axis=1), 1) for j in range(count)
+            (residual * (group == j)).sum(axis=1) / xp.maximum((group == j).sum(axis=1), 1) for j in range(count)
         ]
         moved = sum((residual > (low + high)[:, None] / 2).astype(int) for low, high in zip(centres, centres[1:]))
         # k-means would give a few outliers a component of their own, where the likelihood is unbounded.
-        smallest = np.min([np.sum(moved == j, axis=1) for j in range(count)], axis=0)
-        group = np.where(smallest[:, None] >= max(rows / (10 * count), 5), moved, group)
+        smallest = reduce(xp.minimum, [xp.sum(moved == j, axis=1) for j in range(count)])
+        group = xp.where(smallest[:, None] >= max(rows / (10 * count), 5), moved, group)
     return group

@@ -56,6 +56,8 @@ class Part:
     functions: tuple[Function | None, ...]
     domain: Support
     names: tuple[tuple[str, str], ...]  # each argument after the response: its own name, and its name in the wrapper
+    name: str = field(compare=False)
+    response: str = field(compare=False)
     density: Density = field(compare=False)
     trend: str | None = field(compare=False)  # the parameter whose formula best describes the response
 
@@ -66,16 +68,8 @@ class Part:
             raise InputError(f"{wrapper} needs a density of one row at a time, but {model.name} has rowwise=False.")
         names = {name: (renamed or {}).get(name, name) for name in list(model.arguments)[1:]}
         trend = next((names[name] for name, one in model.parameters.items() if one.declared_shape == ()), None)
-        functions = (density.logpdf, density.logcdf, density.logsf)
-        return cls(functions, density.domain or SUPPORTS["real"], tuple(names.items()), density, trend)
-
-    @property
-    def name(self) -> str:
-        return getattr(self.density.logpdf, "__name__", "density").strip("_")
-
-    @property
-    def response(self) -> str:
-        return next(iter(arguments_of(self.density.logpdf)))
+        functions, domain = (density.logpdf, density.logcdf, density.logsf), density.domain or SUPPORTS["real"]
+        return cls(functions, domain, tuple(names.items()), model.name, model.response, density, trend)
 
     @property
     def has_tails(self) -> bool:
@@ -148,4 +142,6 @@ class Part:
         names, own = dict(self.names), self.own(values)
         if "regress" in values:
             own["regress"] = lambda name, z: values["regress"](names.get(name, name), z)
+        if isinstance(values.get("shapes"), Mapping):  # and not a column of that name
+            own["shapes"] = self.own(values["shapes"])
         return {names.get(name, name): value for name, value in call(self.density.start, own, y).items()}

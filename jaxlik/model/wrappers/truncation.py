@@ -17,7 +17,7 @@ from jaxlik.model.parameters import Fixed
 from jaxlik.model.wrappers.censoring import beneath_censoring
 from jaxlik.model.wrappers.numeric import Distribution
 from jaxlik.model.wrappers.part import REQUIRED, Part, Values, with_ends
-from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
+from jaxlik.model.wrappers.wrapper import Rule, Wrapper, fresh, need_model
 
 _WINDOW = "the window"  # a key among the values that no argument can have
 
@@ -52,15 +52,13 @@ def _truncate(model: Model, bounds: dict[str, Fixed | str]) -> Model:
     part.need_numbers("truncated")
     names = tuple(fresh(role, model.arguments) for role in bounds)
     wrapper = _Truncated(f"truncated_{model.name}", (part,), names, part.domain, tuple(bounds))
-    within = Named(wrapper.is_within, part.response, dict.fromkeys(names, REQUIRED))
+    within = Rule(wrapper, "is_within", dict.fromkeys(names, REQUIRED))
     density = Density(
         **wrapper.functions(has_mean=True),
         support=inner.support,
         start=inner.start,
         requires={**inner.requires, f"a truncated response must lie within its bounds ({', '.join(names)})": within},
-        starts=inner.starts,
-        censoring=inner.censoring,
-        normalised=inner.normalised,
+        **wrapper.inherited(),
     )
     return Model(density, **model.declared | dict(zip(names, bounds.values())))
 

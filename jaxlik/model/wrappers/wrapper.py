@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -58,10 +58,6 @@ class Wrapper:
     def part(self) -> Part:
         return self.parts[0]
 
-    @property
-    def arguments(self) -> Arguments:
-        return self.arguments_of("logpdf") | dict.fromkeys(self.added, REQUIRED)
-
     def arguments_of(self, function: str) -> Arguments:
         """What that function of any part takes."""
         found: Arguments = {}
@@ -111,15 +107,43 @@ class Wrapper:
         possible |= {"logpdf": True, "mean": has_mean, "sample": has_sample or has_tails}
         return {method: self.function(method) for method, is_possible in possible.items() if is_possible}
 
+    def inherited(self, **changes: Any) -> dict[str, Any]:
+        """The keywords of `Density` that follow from the parts' own, with `changes`."""
+        densities = [part.density for part in self.parts]
+        censoring = dict.fromkeys(dict(part.names)[name] for part in self.parts for name in part.density.censoring)
+        return {
+            "starts": densities[0].starts,
+            "censoring": tuple(censoring),
+            "normalised": all(one.normalised for one in densities),
+            "portable": all(one.portable or (one.start is None and not one.requires) for one in densities),
+        } | changes
+
     def start_function(self, *columns: str) -> Function:
         arguments = self.arguments_of("start") | dict.fromkeys(columns, REQUIRED) | {"regress": None}
-        return Named(self.start, self.part.response, arguments, "start")
+        return Rule(self, "start", arguments)
+
+
+class Rule(Named):
+    """A wrapper's `method(*bound, y, values)` as a start or a test. Equal rules share compiled code."""
+
+    def __init__(self, wrapper: Wrapper, method: str, arguments: Arguments, *bound: Any) -> None:
+        super().__init__(partial(getattr(wrapper, method), *bound), wrapper.part.response, arguments, method)
+        # Wrappers are equal if their likelihoods are, whatever their parts' starts and tests.
+        inner = tuple((part.trend, part.density.start, *part.density.requires.values()) for part in wrapper.parts)
+        self.key = wrapper, method, bound, inner
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 @lru_cache(maxsize=1024)
 def _function(wrapper: Wrapper, method: str, _inner: Hashable) -> Function:
     first = {"mean": None, "quantile": "p", "sample": "key"}.get(method, wrapper.part.response)
-    return Named(getattr(wrapper, method), first, wrapper.arguments, wrapper.name if method == "logpdf" else method)
+    arguments = wrapper.arguments_of("logpdf") | dict.fromkeys(wrapper.added, REQUIRED)
+    return Named(getattr(wrapper, method), first, arguments, wrapper.name if method == "logpdf" else method)
 
 
 def _at_most_zero(log_probability: Array) -> Array:

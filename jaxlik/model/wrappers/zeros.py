@@ -16,7 +16,7 @@ from jaxlik.model.parameters import unit
 from jaxlik.model.wrappers.censoring import beneath_censoring
 from jaxlik.model.wrappers.part import Part, Values, complement
 from jaxlik.model.wrappers.starts import start_on, trend
-from jaxlik.model.wrappers.wrapper import Named, Wrapper, fresh, need_model
+from jaxlik.model.wrappers.wrapper import Rule, Wrapper, fresh, need_model
 
 
 def zero_inflated(model: Model, zero: Argument | None = None) -> Model:
@@ -57,9 +57,7 @@ def _with_zeros(kind: str, zero: Argument | None, model: Model) -> Model:
         support=inner.support if has_zeros else domain,
         start=wrapper.start_function(),
         requires={sentence: wrapper.allowing_zero(test) for sentence, test in inner.requires.items()},
-        starts=inner.starts,
-        censoring=inner.censoring,
-        normalised=inner.normalised,
+        **wrapper.inherited(),
     )
     return Model(density, **model.declared | {name: unit(link_scale=True)}).update(**{name: zero})
 
@@ -127,10 +125,9 @@ class _Zeros(Wrapper):
 
     def allowing_zero(self, test: Function) -> Function:
         # A count density is still evaluated at 0, so its own tests apply there. Those of a wrapper are bounds.
-        if self.has_zeros and not isinstance(test, Named):
+        if self.has_zeros and not isinstance(test, Rule):
             return test
-        return Named(partial(_is_zero_or, test), self.part.response, self.part.arguments(test))
+        return Rule(self, "_is_zero_or", self.part.arguments(test), test)
 
-
-def _is_zero_or(test: Function, y: Array, values: Values) -> Array:
-    return (y == 0) | call(test, values, y)
+    def _is_zero_or(self, test: Function, y: Array, values: Values) -> Array:
+        return (y == 0) | call(test, values, y)
