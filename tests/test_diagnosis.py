@@ -193,5 +193,6 @@ def test_a_hessian_that_overflows_when_scaled_stops_no_other_member():
     information = np.array([[[2.0, 0, 0], [0, 1, 0], [0, 0, 1]], [[1e-300, 1e200, 1], [1e200, 1e-300, 1], [1, 1, 1]]])
     sums = steps.Sums(np.zeros(2), np.ones((2, 3)), information, None, None)
     with np.errstate(all="ignore"):
-        state = steps.begin(steps.CAREFUL, np.zeros((2, 3)), sums, np.zeros(3, bool))
+        state, new = steps.unstarted(np.zeros((2, 3)), sums, np.full(2, np.nan)), steps.assess(np.zeros((2, 3)), sums)
+        state = steps.advance(steps.Tier(is_careful=True), state, new, True, np.zeros(3, bool), steps.damped_step)
     np.testing.assert_allclose(state.trial[0], np.array([0.5, 1, 1]) / 101)

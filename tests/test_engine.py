@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -15,7 +16,8 @@ from jax.scipy import special, stats
 
 import jaxlik as jl
 from jaxlik.engine import linalg
-from jaxlik.engine.passes.rows import Sample, Tiling
+from jaxlik.engine.passes.rows import Rows, Sample, cut_grid
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.passes.whiten import whitened
 from jaxlik.engine.runtime.backend import cpu_options
 from jaxlik.engine.runtime.threads import in_runs, one_blas_thread
@@ -138,9 +140,11 @@ def test_a_long_design_is_whitened_whatever_a_share_of_its_rows_misses(flaw):
         x[1, 1] = 1e15
     elif flaw != "none":
         x[:, 3] = np.arange(40_000) == 1 if flaw == "rare level" else x[:, 1] - x[:, 2]
-    sample = Sample([], [list(x.T[:, None])], None, None, None, np.array([40_000]))
+    sample = Sample([], [list(x.T[:, None])], np.ones((1, 40_000)), None, None)
+    plan = Rows.plan(np.array([40_000]), Tiling(1, 8000), False)
+    share = replace(plan, slabs=cut_grid(sample.every(9), 4445))
     with np.errstate(all="ignore"):
-        rows, (upper,) = whitened(sample, Tiling(1, 8000))
+        rows, (upper,) = whitened(partial(plan.filled, sample, None), 1, share)
     white = np.concatenate([slab.designs[0][0] for slab in rows.slabs], axis=1).T
     np.testing.assert_allclose((white @ upper[0] - x) / np.abs(x).max(axis=0), 0, atol=1e-9)
     np.testing.assert_allclose(white.T @ white / 40_000, np.diag([1, 1, 1, flaw != "alias"]), atol=0.1)

@@ -2,21 +2,25 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxlik.data import formulas
-from jaxlik.data.dataset import Dataset, Part, Sampling, read_dataset
-from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression
+from jaxlik.data.checks import Census, Check, Faults, inspect, is_finite, is_within, passes
+from jaxlik.data.copies import Copies, View, wide_type
+from jaxlik.data.dataset import Dataset, Part, Sampling, laid_out, read_dataset
+from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression, plain_column
 from jaxlik.data.files.reading import EXTENSIONS
 from jaxlik.data.tables import Column, Table, as_factor, is_all_finite
+from jaxlik.engine.arrays import Array, as_run, record, widened
+from jaxlik.engine.runtime.backend import Backend
 from jaxlik.errors import InputError, did_you_mean, listing
-from jaxlik.model.density import arguments_of, call
+from jaxlik.model.density import Support, arguments_of
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed
 
@@ -57,7 +61,7 @@ def variables_of(model: Model, names: Collection[str]) -> list[str]:
     return list(dict.fromkeys([*(x for text in texts for x in Expression.of(text, names).variables), *found]))
 
 
-def prepare(models: Iterable[Model], data: Any, sampling: Sampling) -> tuple[list[Model], Dataset]:
+def prepare(models: Iterable[Model], data: Any, sampling: Sampling, backend: Backend) -> tuple[list[Model], Dataset]:
     """The settled models, and the rows that are complete for all of them."""
     if isinstance(data, str | os.PathLike):
         from jaxlik.data.files import (
@@ -70,23 +74,29 @@ def prepare(models: Iterable[Model], data: Any, sampling: Sampling) -> tuple[lis
         source = parquet.ParquetSource.open(data)
         stored, read = source.schema.names, partial(stream.read_parquet, source)
     else:
-        table = Table(data)
-        stored, read = table.names, partial(read_dataset, table)
+        table = Table(data, is_lazy=backend.is_resident)
+        stored, read = (
+            table.names,
+            partial(read_dataset, table, copies=Copies(backend) if backend.is_resident else None),
+        )
     names = list(dict.fromkeys([*stored, *(sampling.over or ())]))
     models = [settled(model, names, sampling.names) for model in models]
     variables = [name for model in models for name in variables_of(model, names)]
-    return models, read(variables, sampling, is_whole=not all(model.density.rowwise for model in models))
+    with backend.computing():
+        return models, read(variables, sampling, is_whole=not all(model.density.rowwise for model in models))
 
 
-class Inputs(NamedTuple):
-    """What the density reads for some sources. Arrays are laid out as in `part`."""
+@record(host="sizes present faults")
+class Inputs:
+    """What the density reads for some sources. Arrays are laid out as in `part`, and a program must take them `opened`."""
 
     part: Part
-    columns: dict[str, np.ndarray]  # by argument
-    offsets: dict[str, np.ndarray]  # by parameter
-    designs: dict[Design, list[np.ndarray]]
-    present: dict[tuple[Design, str], np.ndarray]  # (sources, levels), for each factor of which some level is lacking
-    faults: dict[int, str]  # why a source cannot be used
+    columns: dict[str, Array]  # by argument
+    offsets: dict[str, Array]  # by parameter
+    designs: list[list[Array]]  # in the order of `Binding.distinct_designs`
+    sizes: Any = None  # (sources,) n
+    present: Any = None  # by design and factor: (sources, levels), where some level is lacking
+    faults: Any = None  # by source: why it cannot be used
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +127,7 @@ class Binding:
         def source_of(variables: Iterable[str]) -> tuple[Columns, int]:
             # Whatever reads `over` learns from the first member.
             if _reads_over(dataset, variables):
-                return _long(dataset, dataset.part(np.zeros(1, int)), variables)
+                return _long(dataset, dataset.first, variables)
             return dataset.columns, dataset.length
 
         def learnt(encoder: Any, encoded: Encoded) -> Any:
@@ -127,11 +137,13 @@ class Binding:
                 raise InputError(f"In {encoder.text!r}, a column in over must be transformed row by row.")
             return encoder
 
-        def expression(text: str, is_response: bool = False) -> Expression:
+        def expression(text: str, is_response: bool = False, *, is_offset: bool = False) -> Expression:
             one = Expression.of(text, names)
             columns, length = source_of(one.variables)
             one = replace(one, levels=_response_levels(model, one, dataset, columns, length)) if is_response else one
             encoded = one(columns, length)
+            if is_offset and encoded.arrays[0].ndim > 1:
+                raise InputError(f"offset{one.text} must be one number for each row, not a matrix.")
             return learnt(one if one.is_name else one.probed(columns, encoded), encoded)
 
         columns = {name: expression(text, name == model.response) for name, text in model.columns.items()}
@@ -144,7 +156,7 @@ class Binding:
                     seen[key] = learnt(*Design.learn(formula.text, *source, intercept=parameter.intercept))
                 designs[name] = seen[key]
                 if formula.offsets:
-                    offsets[name] = expression(" + ".join(formula.offsets))
+                    offsets[name] = expression(" + ".join(formula.offsets), is_offset=True)
         binding = cls(model, dataset, columns, offsets, designs, shared)
         levels, shape = columns[model.response].levels, binding.row_types[model.response][0]
         model = model.sized(len(levels) if levels is not None else shape[-1] if shape else 1)
@@ -176,31 +188,46 @@ class Binding:
         """The shape and type of one row of each column argument."""
         if self.sample is not None:
             return self.sample.row_types
-        part = self.dataset.part(np.zeros(1, int)) if self.dataset.over else None
-        arrays = {}
+        types = {}
         for name, one in self.columns.items():
-            is_over = part is not None and _reads_over(self.dataset, one.variables)
-            encoded = one(*_long(self.dataset, part, one.variables)) if is_over and part else self.encoded(one)
-            arrays[name] = self._typed(name, encoded.arrays[0][:1])
-        return {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}
+            is_over = _reads_over(self.dataset, one.variables)
+            (array,) = (
+                one(*_long(self.dataset, self.dataset.first, one.variables)) if is_over else self._stored(one)
+            ).arrays
+            # Arithmetic on a boolean response would run in float32.
+            is_flag = array.dtype == bool and name == self.model.response
+            types[name] = array.shape[1:], np.dtype(np.int64) if is_flag else wide_type(array)
+        return types
 
-    def _typed(self, name: str, values: np.ndarray) -> np.ndarray:
-        # Arithmetic on a boolean response would run in float32.
-        return values.astype(np.int64) if values.dtype == bool and name == self.model.response else values
+    @cached_property
+    def distinct_designs(self) -> list[Design]:
+        return list(dict.fromkeys(self.designs.values()))
 
-    def encoded(self, encoder: Encoder) -> Encoded:
-        """The values, in every row, of an encoder that does not read `over`."""
+    def _stored(self, encoder: Encoder) -> Encoded:
         if encoder not in self.shared:
             self.shared[encoder] = encoder(self.dataset.columns, self.dataset.length)
         return self.shared[encoder]
 
-    def _evaluate(self, encoder: Encoder, part: Part) -> Encoded:
-        if _reads_over(self.dataset, encoder.variables):
-            encoded = encoder(*_long(self.dataset, part, encoder.variables))
-            shaped = lambda array: array.reshape(-1, self.dataset.length, *array.shape[1:])
-        else:
-            encoded, shaped = self.encoded(encoder), lambda array: array[part.rows][None]
-        return Encoded(list(map(shaped, encoded.arrays)), {name: shaped(x) for name, x in encoded.codes.items()})
+    def values(self, expression: Expression) -> np.ndarray:
+        """In every row, for one that does not read `over`."""
+        return widened(np.asarray(self._stored(expression).arrays[0]))
+
+    def _evaluate(self, encoder: Encoder, part: Part, copies: Copies | None, dtype: Any = None) -> Encoded:
+        dataset, shared = self.dataset, lambda array, dtype=None: laid_out(array, part.rows, copies, dtype)
+        typed = lambda x: (
+            replace(x, dtype=dtype or x.dtype) if isinstance(x, View) else x.astype(dtype or x.dtype, copy=False)
+        )
+        if not _reads_over(dataset, encoder.variables):
+            arrays, codes = self._stored(encoder)
+            return Encoded([shared(one, dtype) for one in arrays], {name: shared(one) for name, one in codes.items()})
+        if encoder.plain is not None:
+            column = lambda name: plain_column(name, dataset.columns, dataset.length)
+            return Encoded([typed(part.over[x]) if x in part.over else shared(column(x)) for x in encoder.plain])
+        encoded = encoder(*_long(dataset, part, encoder.variables))
+        shaped = lambda array: array.reshape(-1, dataset.length, *array.shape[1:])
+        return Encoded(
+            [typed(shaped(x)) for x in encoded.arrays], {name: shaped(x) for name, x in encoded.codes.items()}
+        )
 
     def inputs(
         self,
@@ -208,57 +235,80 @@ class Binding:
         is_ragged: bool,
         finite: Collection[str] = (),
         ranges: Mapping[str, tuple[int, int]] | None = None,
+        backend: Backend | None = None,
     ) -> Inputs:
-        """Evaluate and check some sources. Arguments in `finite` serve as designs, and in `ranges` as indices."""
-        part = self.dataset.part(sources, is_ragged)
-        columns = {name: self._typed(name, self._evaluate(x, part).arrays[0]) for name, x in self.columns.items()}
-        offsets = {name: self._evaluate(one, part).arrays[0].astype(float) for name, one in self.offsets.items()}
-        designs = {design: self._evaluate(design, part) for design in dict.fromkeys(self.designs.values())}
-        checks = _Checks(self.dataset, part)
-        for name, values in columns.items():
-            if name == self.model.response or name in finite or not self.columns[name].is_name:
-                columns[name] = checks.finite(self.columns[name], self.columns[name].text, values)
-        for name, values in offsets.items():
-            if values.ndim > 2:
-                raise InputError(f"offset{self.offsets[name].text} must be one number for each row, not a matrix.")
-            offsets[name] = checks.finite(self.offsets[name], f"offset{self.offsets[name].text}", values)
-        for design, encoded in designs.items():
-            if design.spec is not None or not self._is_finite(design):
-                encoded.arrays[:] = [checks.finite(design, *one) for one in zip(design.names, encoded.arrays)]
-        self._check_support(checks, columns)
-        for name, (low, high) in (ranges or {}).items():
-            one, values = self.columns[name], columns[name]
-            complaint = f"{one.text!r} is an index that can reach {high} at most, but is out of range"
-            checks.add([one], complaint, (values <= low - 1) | (values >= high + 1), values)
-        if not self.dataset.is_block:
-            checks.sizes()
-        present = {
-            (design, factor): found
-            for design, encoded in designs.items()
-            for factor, codes in encoded.codes.items()
-            if (found := _levels_present(self.dataset, part, codes, len(design.levels[factor]))) is not None
+        """Evaluate and check some sources. Arguments in `finite` serve as designs, and in `ranges` as indices.
+
+        The arrays stay on a resident `backend`, unless a check fails or something can be computed only in NumPy.
+        """
+        dataset, density = self.dataset, self.model.density
+        encoders = [*self.columns.values(), *self.offsets.values(), *self.distinct_designs]
+        needs_numpy = any(one.plain is None and _reads_over(dataset, one.variables) for one in encoders)
+        copies = None if needs_numpy or (density.requires and not density.portable) else dataset.copies(backend)
+        part = dataset.part(sources, is_ragged, copies)
+        columns = {
+            x: self._evaluate(one, part, copies, self.row_types[x][1]).arrays[0] for x, one in self.columns.items()
         }
-        return Inputs(part, columns, offsets, {one: x.arrays for one, x in designs.items()}, present, checks.faults)
+        offsets = {name: self._evaluate(one, part, copies, float).arrays[0] for name, one in self.offsets.items()}
+        designs = [self._evaluate(design, part, copies) for design in self.distinct_designs]
+        inputs, faults = Inputs(part, columns, offsets, [one.arrays for one in designs]), Faults(dataset, part)
+        factors = {(design, x): one.codes[x] for design, one in zip(self.distinct_designs, designs) for x in one.codes}
+        factors = factors if not dataset.is_block and (dataset.is_grouped or part.count is not None) else {}
+        codes, levels = list(factors.values()), tuple(len(design.levels[factor]) for design, factor in factors)
+        checks = self._checks(inputs, finite, ranges or {})
+        if copies is None:
+            for check in checks:
+                faults.look_for(check)
+            census = Census.of(part, codes, levels)
+        else:
+            tests, arrays = zip(*found) if (found := [(check[:2], check.arrays) for check in checks]) else ((), ())
+            failures, census = copies.backend.fetch(inspect, tests, levels, arrays, part, codes, static=2)
+            if failures:
+                return self.inputs(sources, is_ragged, finite, ranges)
+        sizes = dataset.lengths[as_run(sources)].astype(float) if census.sizes is None else census.sizes
+        if not dataset.is_block:
+            faults.add_too_few(sizes, census.is_one_cluster)
+        present = {key: one for key, one in zip(factors, census.present) if not one.all()}
+        return replace(inputs, sizes=sizes, present=present, faults=faults.by_source)
 
-    def _is_finite(self, encoder: Encoder) -> bool:
-        """Whether the columns that it reads are known to be."""
-        return all(name not in self.dataset.over and self.dataset.columns[name].is_finite for name in encoder.variables)
-
-    def _check_support(self, checks: "_Checks", columns: Mapping[str, np.ndarray]) -> None:
-        model, support = self.model, self.model.density.domain
-        if model.response not in columns:
-            return
-        response = self.columns[model.response]
-        if support is not None:
-            complaint = f"For {model.name}, the response {response.text!r} must be {support.description}, but is not"
-            checks.add([response], complaint, ~support.contains(columns[model.response]), columns[model.response])
-        values = {name: one.argument() for name, one in model.fixed.items()} | dict(columns)
-        for sentence, test in model.density.requires.items():
-            named = [name for name in list(arguments_of(test))[1:] if name in columns]
-            is_wrong = ~np.asarray(call(test, values, columns[model.response]), bool)
-            encoders = [response, *(self.columns[name] for name in named)]
-            complaint = f"{sentence.rstrip('.')}. That fails for {listing(repr(one.text) for one in encoders)}"
-            checks.add(encoders, complaint[0].upper() + complaint[1:], is_wrong)
+    def _checks(self, inputs: Inputs, finite: Collection[str], ranges: Mapping[str, tuple]) -> Iterator[Check]:
+        """On the host, a value that is not finite gets a stand-in once its check has run, since its row may not count."""
+        model, columns, dataset = self.model, inputs.columns, self.dataset
+        is_own = lambda *encoders: any(_reads_over(dataset, one.variables) for one in encoders)
+        places: list[tuple] = [
+            (one, one.text, columns, name)
+            for name, one in self.columns.items()
+            if name == model.response or name in finite or not one.is_name
+        ]
+        places += [(one, f"offset{one.text}", inputs.offsets, name) for name, one in self.offsets.items()]
+        for design, arrays in zip(self.distinct_designs, inputs.designs):
+            places += [(design, label, arrays, j) for j, label in enumerate(design.names)]
+        for encoder, label, arrays, key in places:
+            is_known = encoder.plain is not None and not is_own(encoder)
+            if is_known and all(name is None or dataset.columns[name].is_finite for name in encoder.plain):
+                continue
+            if not (on_host := isinstance(values := arrays[key], np.ndarray)) or not is_all_finite(values):
+                yield Check(is_finite, (), (values,), f"{label} is not finite", is_own(encoder))
+                if on_host and inputs.part.count is not None:
+                    arrays[key] = np.where(np.isfinite(values), values, 1.0)
+        if (response := self.columns.get(model.response)) is not None:
+            if (support := model.density.domain) is not None:
+                complaint = (
+                    f"For {model.name}, the response {response.text!r} must be {support.description}, but is not"
+                )
+                yield Check(Support.contains, (support,), (columns[model.response],), complaint, is_own(response))
+            values = {name: one.argument() for name, one in model.fixed.items()} | columns
+            for sentence, test in model.density.requires.items():
+                names = tuple(name for name in list(arguments_of(test))[1:] if name in values)
+                encoders = [response, *(self.columns[name] for name in names if name in columns)]
+                complaint = f"{sentence.rstrip('.')}. That fails for {listing(repr(one.text) for one in encoders)}"
+                arrays = columns[model.response], *(values[name] for name in names)
+                yield Check(
+                    passes, (test, names), arrays, complaint[0].upper() + complaint[1:], is_own(*encoders), False
+                )
+        for name, (low, high) in ranges.items():
+            complaint = f"{self.columns[name].text!r} is an index that can reach {high} at most, but is out of range"
+            yield Check(is_within, (low, high), (columns[name],), complaint, is_own(self.columns[name]))
 
 
 def _reads_over(dataset: Dataset, variables: Iterable[str]) -> bool:
@@ -321,62 +371,3 @@ def _response_levels(model: Model, response: Expression, dataset: Dataset, colum
             raise InputError(f"The response {response.text!r} must have 2 to 200 categories, not {len(levels)}.")  # type: ignore[arg-type]
         return levels
     return column.levels if column.levels is not None and len(column.levels) == 2 else None
-
-
-def _levels_present(dataset: Dataset, part: Part, codes: np.ndarray, levels: int) -> np.ndarray | None:
-    if dataset.is_block or (not dataset.is_grouped and part.count is None):
-        return None
-    is_present = np.zeros((len(part.lengths), levels), bool)
-    source, codes, count = np.broadcast_arrays(
-        part.spread(np.arange(len(part.lengths))), codes, 1 if part.count is None else part.count
-    )
-    is_present[source[count > 0], codes[count > 0]] = True
-    return None if is_present.all() else is_present
-
-
-@dataclass
-class _Checks:
-    """Wrong values are an error, unless they belong to only some members of a batch."""
-
-    dataset: Dataset
-    part: Part
-    faults: dict[int, str] = field(default_factory=dict)
-
-    def finite(self, encoder: Encoder, label: str, values: np.ndarray) -> np.ndarray:
-        """The values, with a finite stand-in wherever that is a fault or the row does not count."""
-        is_constant = values.strides[1] == 0
-        if is_all_finite(values[:, :1] if is_constant else values[0] if len(values) == 1 else values):
-            return values
-        is_wrong = ~np.isfinite(values)
-        self.add([encoder], f"{label} is not finite", is_wrong, values)
-        return values if self.part.count is None else np.where(is_wrong, 1.0, values)
-
-    def add(self, encoders: list[Any], complaint: str, is_wrong: np.ndarray, values: np.ndarray | None = None) -> None:
-        if not is_wrong.any():
-            return
-        dataset, part = self.dataset, self.part
-        is_wrong = np.asarray(is_wrong.reshape(*is_wrong.shape[:2], -1).any(axis=2))
-        is_wrong = is_wrong if part.count is None else is_wrong & (part.count > 0)
-        position, starts = dataset.position(part.rows), np.cumsum(part.lengths) - part.lengths
-        is_own = dataset.is_grouped or any(_reads_over(dataset, one.variables) for one in encoders)
-        for source in np.flatnonzero(part.total(is_wrong)).tolist():
-            first, line = (starts[source], 0) if part.is_ragged else (0, min(source, len(is_wrong) - 1))
-            rows = first + np.flatnonzero(is_wrong[line, first : first + part.lengths[source]])
-            example = "" if values is None else f"; the first holds {values[min(line, len(values) - 1), rows[0]]}"
-            where = listing(position[rows[:6]], 5).removesuffix(" and 1 more") + ", …" * (len(rows) > 5)
-            text = f"{complaint} in {len(rows):,} row{'s' * (len(rows) > 1)} ({where}, counting from 0){example}."
-            if not is_own:
-                raise InputError(text)
-            self.faults.setdefault(int(source), text)
-
-    def sizes(self) -> None:
-        part = self.part
-        for source in np.flatnonzero(part.sizes == 0):
-            self.faults[int(source)] = "It has no complete rows."
-        if part.cluster is not None:
-            top = part.total(part.cluster * (1.0 if part.count is None else part.count))
-            squares = part.total(part.cluster.astype(float) ** 2 * (1.0 if part.count is None else part.count))
-            for source in np.flatnonzero((squares * part.sizes <= top**2 * (1 + 1e-14)) & (part.sizes > 0)):
-                if self.dataset.keys is None:
-                    raise InputError("Clustered errors need at least 2 clusters, and all rows are in one.")
-                self.faults.setdefault(int(source), "All its rows are in one cluster, and clustered errors need 2.")

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.data import formulas
-from jaxlik.data.tables import Column, as_column, as_factor, widened
+from jaxlik.data.tables import Column, as_column, as_factor
+from jaxlik.engine.arrays import Array, widened
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError, did_you_mean, listing
 
@@ -27,7 +28,7 @@ _FUNCTIONS = {
 
 
 class Encoded(NamedTuple):
-    arrays: list[np.ndarray]  # each (N, ...)
+    arrays: list[Array]  # each (N, ...), as a column is stored
     codes: Mapping[str, np.ndarray] = {}  # for each factor, each row's level
 
 
@@ -41,6 +42,11 @@ class Encoder:
 
     def __call__(self, columns: Columns, length: int) -> Encoded:
         raise NotImplementedError
+
+    @property
+    def plain(self) -> tuple[str | None, ...] | None:
+        """If its arrays are columns as they stand, their names, with None for a column of ones."""
+        return None
 
     def probed(self, columns: Columns, encoded: Encoded) -> Any:
         """A copy that can tell whether it is `is_rowwise`."""
@@ -110,6 +116,10 @@ class Expression(Encoder):
             variables = []
         return cls(text, tuple(dict.fromkeys(variables)), is_name=False) if variables else cls(name, (name,))
 
+    @property
+    def plain(self) -> tuple[str | None, ...] | None:
+        return self.variables if self.is_name and self.levels is None else None
+
     def column(self, columns: Columns, length: int) -> Column:
         if self.is_name:
             return columns[self.text]
@@ -134,7 +144,11 @@ class Expression(Encoder):
             raise InputError(
                 f"{self.text!r} must hold numbers, but it has {listing(map(repr, column.levels.tolist()), 3)}."
             )
-        return Encoded([widened(column.labels)])
+        return Encoded([column.stored if column.levels is None else widened(column.labels)])
+
+
+def plain_column(name: str | None, columns: Columns, length: int) -> Array:
+    return np.broadcast_to(1.0, length) if name is None else Expression(name, (name,))(columns, length).arrays[0]
 
 
 def _as_float(column: Column) -> np.ndarray:
@@ -200,11 +214,14 @@ class Design(Encoder):
         encoded = design._encoded(arrays, factors)
         return design.probed(columns, encoded), encoded
 
+    @property
+    def plain(self) -> tuple[str | None, ...] | None:
+        return None if self.spec is not None else (None,) * (len(self.names) - len(self.variables)) + self.variables
+
     def __call__(self, columns: Columns, length: int) -> Encoded:
-        if self.spec is not None:
+        if self.plain is None:
             return self._encoded(*self._materialise(self.spec, columns, length)[1:])
-        ones = [np.broadcast_to(1.0, length)] * (len(self.names) - len(self.variables))
-        return Encoded(ones + [Expression(name, (name,))(columns, length).arrays[0] for name in self.variables])
+        return Encoded([plain_column(name, columns, length) for name in self.plain])
 
     def _transformed(self) -> list[int]:
         return [x.columns[-1] for x in self.terms if x.columns and not x.factors <= set(self.variables)]
@@ -226,7 +243,7 @@ class Design(Encoder):
             if name in bare and name in self.levels and column.levels is None:
                 column = as_factor(column)
             elif name in bare and name not in self.levels and spec is self.spec and column.levels is not None:
-                column = Column(Expression(name, (name,))(columns, length).arrays[0])  # it held numbers at first
+                column = Column(plain_column(name, columns, length))  # it held numbers at first
             if column.levels is None:
                 series[name] = column.values if name in coded else _as_float(column)
             elif column.is_text and name not in bare | coded:
@@ -281,7 +298,7 @@ def _check_variable(name: str, column: Column, formula: formulas.Formula) -> Non
     is_bare = formula.plain is not None or any(
         factor.expr == name for term in formulas.terms_of(formula.text) for factor in term.factors
     )
-    if column.values.ndim > 1:
+    if column.stored.ndim > 1:
         raise InputError(f"{name!r} has more than one dimension, so it cannot be in a formula. Use `{name} @ beta`.")
     if is_bare and column.is_text and column.levels is not None:
         rows, advice = len(column.values), f"If it really is a factor, write C({formulas.quote(name)})."

@@ -1,11 +1,13 @@
-"""Columns of any kind of in-memory table, as NumPy arrays."""
+"""Columns of any kind of in-memory table."""
 
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxlik.engine.arrays import Array, widened
 from jaxlik.errors import InputError, did_you_mean
 
 MOST_COPIED = 2**18  # a column up to this size is copied, so that a later edit of the data cannot reach a fit
@@ -17,16 +19,23 @@ _NUMBERS = {"integer": np.int64, "boolean": bool} | dict.fromkeys(
 class Column(NamedTuple):
     """float64, int64 or bool values, (N, ...). With `levels`, the values are positions in it."""
 
-    values: np.ndarray
+    stored: Array  # for an accelerator, numbers stay as they were given: in any type, and on either side
     missing: np.ndarray | None = None
     levels: np.ndarray | None = None
     is_text: bool = False  # text or dates, which nobody has declared to be a factor
     is_finite: bool = False  # whether that is known already
 
+    @property
+    def values(self) -> np.ndarray:
+        return widened(np.asarray(self.stored))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self.values, *self[1:])
+
     def take(self, rows: np.ndarray | slice) -> "Column":
         """Some rows, none of them missing."""
         values = self.values[rows] if isinstance(rows, slice) else np.take(self.values, rows, axis=0)
-        return self._replace(values=values, missing=None)
+        return self._replace(stored=values, missing=None)
 
     @property
     def labels(self) -> np.ndarray:
@@ -39,7 +48,7 @@ class Column(NamedTuple):
         is_used = np.bincount(self.values, minlength=len(self.levels)) > 0
         if is_used.all():
             return self
-        return self._replace(values=(np.cumsum(is_used) - 1)[self.values], levels=self.levels[is_used])
+        return self._replace(stored=(np.cumsum(is_used) - 1)[self.values], levels=self.levels[is_used])
 
 
 def is_pandas(value: Any, *kinds: str) -> bool:
@@ -48,10 +57,13 @@ def is_pandas(value: Any, *kinds: str) -> bool:
 
 
 class Table:
-    """A dict of arrays, or a pandas, polars or pyarrow table. Only the columns that are asked for are converted."""
+    """A dict of arrays, or a pandas, polars or pyarrow table. Only the columns that are asked for are converted.
 
-    def __init__(self, data: Any) -> None:
-        self.index, self.length = None, None
+    If it `is_lazy`, columns of numbers are not even looked at, so their missing values are not yet known.
+    """
+
+    def __init__(self, data: Any, *, is_lazy: bool = False) -> None:
+        self.index, self.length, self._is_lazy = None, None, is_lazy
         if is_pandas(data, "DataFrame"):
             self.index, self.length = data.index, len(data)
         elif isinstance(data, np.ndarray) and data.dtype.names:
@@ -72,10 +84,10 @@ class Table:
 
     def adopt(self, values: Any, name: str) -> Column:
         """`values` as one more column of this table."""
-        column = as_column(values, name)
-        self.length = len(column.values) if self.length is None else self.length
-        if len(column.values) != self.length:
-            raise InputError(f"{name!r} has {len(column.values):,} rows, but the other columns have {self.length:,}.")
+        column = as_column(values, name, is_lazy=self._is_lazy)
+        self.length = len(column.stored) if self.length is None else self.length
+        if len(column.stored) != self.length:
+            raise InputError(f"{name!r} has {len(column.stored):,} rows, but the other columns have {self.length:,}.")
         if is_pandas(values, "Series", "DataFrame"):
             self.check_order(values.index, name)
             self.index = values.index if self.index is None else self.index
@@ -104,12 +116,14 @@ def as_frame(data: Any, complaint: str) -> Any:
     return frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame
 
 
-def as_column(values: Any, name: str) -> Column:
+def as_column(values: Any, name: str, *, is_lazy: bool = False) -> Column:
+    if is_lazy and isinstance(values, jax.Array) and values.ndim and values.dtype.kind in "bif":
+        return Column(values)
     if type(values).__module__.partition(".")[0] in ("narwhals", "polars", "pyarrow"):
         values = _from_arrow_like(values)
     if is_pandas(values, "Series", "Index", "Categorical"):
         is_plain = isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf"
-        return _from_numbers(values.to_numpy(), name) if is_plain else _from_pandas(values, name)
+        return _from_numbers(values.to_numpy(), is_lazy) if is_plain else _from_pandas(values, name)
     try:
         array = np.asarray(values)
         if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
@@ -121,7 +135,7 @@ def as_column(values: Any, name: str) -> Column:
         advice = "Give a column's name, or a value for each row" if is_role else "Pass a constant as jl.fixed(value)"
         raise InputError(f"{name!r} is one value, not a column. {advice}.")
     if array.dtype.kind in "biuf":
-        column = _from_numbers(array, name)
+        column = _from_numbers(array, is_lazy and not np.ma.is_masked(values))
     elif array.ndim == 1 and array.dtype.kind != "c":
         column = _from_pandas(array, name)
     else:
@@ -132,14 +146,10 @@ def as_column(values: Any, name: str) -> Column:
     return column
 
 
-def widened(array: np.ndarray) -> np.ndarray:
-    """Floats as float64 and integers as int64."""
-    if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
-        return array.astype(np.float64)
-    return array.astype({"f": np.float64, "b": bool}.get(array.dtype.kind, np.int64), copy=False)
-
-
-def _from_numbers(array: np.ndarray, name: str) -> Column:
+def _from_numbers(array: np.ndarray, is_lazy: bool) -> Column:
+    is_lazy = is_lazy and array.size > MOST_COPIED and array.dtype.isnative and array.dtype.char not in "Lg"
+    if is_lazy:
+        return Column(array)
     values = widened(array)
     if values is array and array.size <= MOST_COPIED:
         values = values.copy()
@@ -187,7 +197,7 @@ def _from_pandas(values: Any, name: str) -> Column:
     if kind in _NUMBERS:
         numbers = np.zeros(len(series), _NUMBERS[kind])
         numbers[~absent] = series[~absent].to_numpy(numbers.dtype)
-        return Column(numbers, missing if missing is not None else _from_numbers(numbers, name).missing)
+        return Column(numbers, missing if missing is not None else _from_numbers(numbers, False).missing)
     if missing is None and len(series) and isinstance(series.iloc[0], list | np.ndarray):
         return as_column(series.tolist(), name)
     if kind in ("mixed", "mixed-integer", "complex", "unknown-array"):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, loop, namespace
 from jaxlik.engine.special.vectorised import together
 
 Matrix = Any
@@ -65,14 +65,14 @@ def cholesky(matrix: Matrix) -> Matrix:
 def eigen(matrix: Matrix) -> tuple[Matrix, Matrix]:
     """The eigenvalues as a column, and the eigenvectors as columns. For a table, by Jacobi's rotations."""
     if matrix.dtype != object:
-        values, vectors = namespace(matrix).linalg.eigh(namespace(matrix).nan_to_num(matrix))
-        return values[..., None], vectors
+        values, vectors = linalg.eigh(matrix.reshape(-1, *matrix.shape[-2:]))
+        return values.reshape(*matrix.shape[:-1], 1), vectors.reshape(matrix.shape)
     size, xp = len(matrix), namespace(*matrix.flat)
     entries = {(i, j): matrix[i, j] for i in range(size) for j in range(i, size)}
     axes = {(i, j): xp.full_like(matrix[0, 0], i == j) for i in range(size) for j in range(size)}
     if size == _LARGEST:
         sweep = lambda state: (state[0] + 1, *_sweep(state[1], state[2], size))
-        _, entries, axes = linalg.loop(lambda state: state[0] < _SWEEPS, sweep, (0, entries, axes))
+        _, entries, axes = loop(lambda state: state[0] < _SWEEPS, sweep, (0, entries, axes))
     else:
         entries, axes = _sweep(entries, axes, size)
     return _table((size, 1), lambda i, _: entries[i, i]), _table(matrix.shape, lambda i, j: axes[i, j])

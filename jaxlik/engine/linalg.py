@@ -4,56 +4,41 @@ A member that fails gets NaN and leaves the others alone.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 
-Array = Any
-Carry = TypeVar("Carry")
+from jaxlik.engine.arrays import Array, namespace
 
-
-def namespace(*arrays: Array) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, else `numpy`."""
-    for one in arrays:
-        if type(one) is not np.ndarray and isinstance(one, jax.Array):
-            return jnp
-    return np
+_MOST_MATRICES = 2**16  # in one call to a GPU's library, which counts its workspace in 32 bits
 
 
-def loop(unfinished: Callable[[Carry], Array], step: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """A while loop that can be traced."""
-    if namespace(*jax.tree.leaves(carry)) is jnp:
-        return jax.lax.while_loop(unfinished, step, carry)
-    while unfinished(carry):
-        carry = step(carry)
-    return carry
+def by_matrix(routine: Callable[..., Any], *stacks: Array) -> Any:
+    """A library routine on each matrix of some JAX stacks.
+
+    LAPACK gets one at a time. Given a batch it waits for XLA's other threads, for ever if they are waiting likewise.
+    """
+    if len(stacks[0]) == 1:
+        return routine(*stacks)
+    singly = lambda *stacks, size=None: jax.lax.map(lambda one: routine(*one), stacks, batch_size=size)
+    batched = routine if len(stacks[0]) <= _MOST_MATRICES else partial(singly, size=_MOST_MATRICES)
+    return jax.lax.platform_dependent(*stacks, cpu=singly, default=batched)
 
 
-def choose(condition: Array, yes: Carry, no: Carry) -> Carry:
-    """For each member, its part of one tree of arrays or of the other."""
-    xp = namespace(condition)
-    if xp is np and (condition.all() or not condition.any()):
-        return yes if condition.all() else no
-    return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)
-
-
-def updated(condition: Array, function: Callable[..., Carry], arguments: tuple, others: Carry) -> Carry:
-    """`choose(condition, function(*arguments), others)` for a tuple of arrays. NumPy computes only what is chosen."""
-    if namespace(condition) is jnp or condition.all():
-        return choose(condition, function(*arguments), others)
-    if not len(index := np.flatnonzero(condition)):
-        return others
-    parts = function(*(np.take(one.T, index, axis=-1).T for one in arguments))
-    results = jax.tree.map(np.copy, others)
-    for result, part in zip(results, parts):  # type: ignore[call-overload]
-        result[index] = part
-    return results
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues, rising, and eigenvectors. NaN counts as 0, since NumPy would otherwise fail every member."""
+    if namespace(matrix) is np:
+        return np.linalg.eigh(np.nan_to_num(matrix))
+    return by_matrix(jnp.linalg.eigh, jnp.nan_to_num(matrix))
 
 
 def diagonal(matrix: Array) -> Array:
-    return matrix.diagonal(axis1=1, axis2=2)
+    """A matrix that is never formed is given as its diagonal alone."""
+    return matrix if matrix.ndim == 2 else matrix.diagonal(axis1=1, axis2=2)
 
 
 def transpose(matrix: Array) -> Array:
@@ -108,7 +93,7 @@ def cholesky(matrix: Array) -> Array:
     xp = namespace(matrix)
     if not _is_unrolled(matrix, 5 if len(matrix) < 512 else 16):
         try:
-            return xp.linalg.cholesky(matrix)
+            return np.linalg.cholesky(matrix) if xp is np else by_matrix(jnp.linalg.cholesky, matrix)
         except np.linalg.LinAlgError:
             if len(matrix) == 1:
                 return np.full_like(matrix, np.nan)
@@ -128,9 +113,8 @@ def solve_lower(lower: Array, vector: Array, *, transposed: bool = False) -> Arr
     """Solve L x = vector, or Lᵀ x = vector, for vectors (m, P)."""
     if not _is_unrolled(lower, 48):
         if namespace(lower, vector) is jnp:
-            return jax.scipy.linalg.solve_triangular(lower, vector[..., None], lower=True, trans=int(transposed))[
-                ..., 0
-            ]
+            solve = partial(solve_triangular, lower=True, trans=int(transposed))
+            return by_matrix(solve, lower, vector[..., None])[..., 0]
         # Reversed, a lower triangle is an upper one, on which elimination never pivots.
         upper, side = (transpose(lower), slice(None)) if transposed else (lower[:, ::-1, ::-1], slice(None, None, -1))
         return np.linalg.solve(_invertible(upper), vector[:, side, None])[:, side, 0]
@@ -149,7 +133,7 @@ def invert_lower(lower: Array) -> Array:
     xp, identity = namespace(lower), np.eye(lower.shape[1])
     if not _is_unrolled(lower, 20):
         if xp is jnp:
-            return jax.scipy.linalg.solve_triangular(lower, jnp.broadcast_to(identity, lower.shape), lower=True)
+            return by_matrix(partial(solve_triangular, lower=True), lower, jnp.broadcast_to(identity, lower.shape))
         # Elimination on an upper triangle never pivots, so zeros stay exact.
         return transpose(np.linalg.inv(_invertible(transpose(lower))))
     lower = np.asfortranarray(lower) if xp is np else lower
@@ -178,3 +162,10 @@ def inverse_root(information: Array) -> Array:
     """R with R Rᵀ = information⁻¹."""
     scaled, scale = equilibrate(information)
     return transpose(invert_lower(cholesky(scaled))) / scale[:, :, None]
+
+
+def pseudo_invert(upper: Array) -> Array:
+    """The inverse of an upper triangle on its non-zero rows, and zero elsewhere."""
+    is_alive = diagonal(upper) != 0
+    both = outer(is_alive, is_alive)
+    return transpose(invert_lower(transpose(namespace(upper).where(both, upper, np.eye(upper.shape[1]))))) * both

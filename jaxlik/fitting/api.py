@@ -1,7 +1,8 @@
 """`fit` and `fit_many`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ from jaxlik.data.dataset import Dataset, Sampling
 from jaxlik.engine.runtime.backend import Backend, DeviceChoice
 from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn
-from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.batch import Batch, Effort
+from jaxlik.fitting.init import read_init
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.penalties import as_penalty
 from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.fitting.results.messages import batch_message
 from jaxlik.fitting.solve import Solution, solve
-from jaxlik.fitting.starts import read_init
 from jaxlik.model.model import Model
 
 MOST_STARTS = 100_000
@@ -61,6 +62,10 @@ class Options:
         if not isinstance(self.seed, int | np.integer) or self.seed < 0:
             raise InputError(f"seed must be a whole number, 0 or above, not {self.seed!r}.")
 
+    @cached_property
+    def backend(self) -> Backend:
+        return Backend.of(self.device)
+
     def sampling(self, by: Any = None, over: Mapping[str, Any] | None = None) -> Sampling:
         return Sampling(by, self.weights, self.frequency, self.cluster, self.lags, over, self.missing)
 
@@ -73,16 +78,20 @@ class Options:
             raise InputError("A density with rowwise=False reads whole columns, so it cannot take batch_size.")
         if (size := sum(where.stop - where.start for where in layout.slices.values())) > MOST_PARAMETERS:
             raise InputError(f"The model has {size:,} parameters, and the limit is {MOST_PARAMETERS:,}.")
-        init, starts = read_init(layout, self.init, sources), self.starts or model.density.starts
-        penalty = None if self.penalty is None else as_penalty(layout, self.penalty)
-        batch = Batch(layout, Backend.of(self.device), np.arange(sources), penalty=penalty, init=init)
-        descent = Descent(self.optimizer, self.steps or Descent().steps, self.batch_size)
         has_descent = self.optimizer is not None or self.steps is not None
-        return replace(batch, starts=starts, seed=self.seed, descent=descent if has_descent else None)
+        descent = Descent(self.optimizer, self.steps or Descent().steps, self.batch_size) if has_descent else None
+        # An optimiser and a stream of files are both driven from the host.
+        backend = self.backend.from_host if has_descent or layout.binding.sample is not None else self.backend
+        init, effort = (
+            read_init(layout, self.init, sources, backend),
+            Effort(self.starts or model.density.starts, self.seed, descent),
+        )
+        penalty = None if self.penalty is None else as_penalty(layout, self.penalty)
+        return Batch(layout, backend, np.arange(sources), penalty=penalty, init=init, effort=effort)
 
 
 def _solve(model: Model, data: Any, options: Options, by: Any = None, over: Any = None) -> Solution:
-    (model,), dataset = prepare([model], data, options.sampling(by, over))
+    (model,), dataset = prepare([model], data, options.sampling(by, over), options.backend)
     solution = solve(options.batch(model, dataset))
     if dataset.is_grouped and len(solution.faults) == len(solution):
         raise InputError(f"No group can be fitted. For the first: {solution.faults[0]}")
@@ -143,6 +152,6 @@ def fit_many(model: Model, data: Any, *, by: Any = None, over: Mapping[str, Any]
     if by is None and over is None:
         raise InputError("fit_many needs by= (a column of group labels) or over= (matrices with a row for each fit).")
     result = Fits(_solve(model, data, Options.of(options), by, over))
-    if not result.ok.all():
+    if result._outcome.status.any():
         warn(batch_message(result._solution, result.keys), FitWarning)
     return result

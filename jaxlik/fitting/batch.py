@@ -1,8 +1,7 @@
 """Many fits of one bound model. They differ in their data, their row counts, or which coordinates are free."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
+from jaxlik.engine.arrays import Array, as_run, take
 from jaxlik.engine.passes.derivatives import is_forward, local_derivatives
-from jaxlik.engine.passes.rows import Tiling, grid_tiling, group_tiling
-from jaxlik.engine.runtime.backend import Backend, take
+from jaxlik.engine.passes.tiling import Tiling, grid_tiling, group_tiling
+from jaxlik.engine.runtime.backend import Backend
 from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
@@ -23,10 +23,10 @@ _MOST_FOR_MATRICES = 5000
 
 
 class Redrawn(NamedTuple):
-    """Changes to the data of m members, as (m, n, ...) arrays over the rows of each member's source."""
+    """A change to the data of m members, as an (m, n, ...) array over the rows of each member's source."""
 
     count: Any = None  # multiplies each row's count
-    response: np.ndarray | None = None
+    response: Array = None
 
 
 class Penalty(NamedTuple):
@@ -43,25 +43,28 @@ class Init(NamedTuple):
     coordinates: np.ndarray | None = None  # (m or 1, its part of β)
 
 
+class Effort(NamedTuple):
+    """How widely to look for a maximum."""
+
+    starts: int = 1
+    seed: int = 0
+    descent: Descent | None = None  # an optimiser that runs before Newton's method
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     layout: Layout
     backend: Backend
     source: np.ndarray  # (m,) which of the data set's sources each member reads
-    keep: np.ndarray | None = None  # (m or 1, P) the coordinates of β that are estimated
-    held: np.ndarray | None = None  # (m or 1, P) the values of the others, if not 0
+    keep: np.ndarray | None = None  # (m or 1, P) the coordinates of β that are estimated; the rest are `start`'s, or 0
     constants: Mapping[str, np.ndarray] = field(default_factory=dict)  # (m, ...) values of fixed arguments
-    redraw: Callable[[np.ndarray, int], Redrawn] | None = None  # of some members' `ids`, and n; must be repeatable
-    ids: np.ndarray | None = None  # (m,)
+    redrawn: Redrawn | None = None
     penalty: Penalty | None = None
     init: Mapping[str, Init] = field(default_factory=dict)
     start: np.ndarray | None = None  # (m or 1, P) a β that is tried before any other start
-    starts: int = 1
-    seed: int = 0
+    effort: Effort = field(default_factory=Effort)
     checks_leverage: bool = False
     pinned: Tiling | None = None  # the tile of another batch, whose compiled code is then shared
-    is_selected: bool = False  # whether the members came out of a selection, which their errors ignore
-    descent: Descent | None = None  # an optimiser that runs before Newton's method
 
     def __len__(self) -> int:
         return len(self.source)
@@ -72,20 +75,23 @@ class Batch:
 
     def take(self, index: np.ndarray) -> "Batch":
         """Some of the members, in any order and with repeats."""
-        names = ("keep", "held", "constants", "init", "start")
-        changes = dict(zip(names, take([getattr(self, name) for name in names], index)))
+        keep, constants, init, start = take((self.keep, self.constants, self.init, self.start), index)
         penalty = self.penalty and self.penalty._replace(arguments=take(self.penalty.arguments, index))
-        ids = None if self.ids is None else self.ids[index]
-        return replace(self, source=self.source[index], ids=ids, penalty=penalty, **changes)
+        redrawn = jax.tree.map(lambda one: np.asarray(one)[as_run(index)], self.redrawn)
+        changes = self.source[index], keep, constants, redrawn, penalty, init, start
+        return Batch(self.layout, self.backend, *changes, self.effort, self.checks_leverage, self.pinned)
 
     @cached_property
     def lengths(self) -> np.ndarray:
         """(m,) the rows of each member's source."""
-        return self.dataset.lengths[self.source]
+        dataset = self.dataset
+        return (
+            dataset.lengths[as_run(self.source)] if dataset.is_grouped else np.broadcast_to(dataset.length, len(self))
+        )
 
     @cached_property
     def has_one_source(self) -> bool:
-        return bool((self.source == self.source[0]).all())
+        return self.source[0] == self.source[-1] and bool((self.source == self.source[0]).all())
 
     @property
     def is_ragged(self) -> bool:
@@ -94,7 +100,7 @@ class Batch:
     @cached_property
     def is_large(self) -> bool:
         work = max(self.layout.size // 10, self._loop_work, 1)
-        return int(self.lengths.sum()) * self.starts * work >= _LARGE
+        return int(self.lengths.sum()) * self.effort.starts * work >= _LARGE
 
     @property
     def _loop_work(self) -> int:
@@ -107,7 +113,7 @@ class Batch:
         """Whether a Hessian would cost too much. That of a few linear predictors is one quick product."""
         if not _MANY_PARAMETERS <= self.layout.size <= _MOST_FOR_MATRICES:
             return self.layout.size > _MOST_FOR_MATRICES
-        with computing(self.backend):
+        with self.backend.computing():
             return not is_forward(self.layout.likelihood)
 
     def no_matrices(self) -> InputError:
@@ -117,7 +123,7 @@ class Batch:
         )
 
     @cached_property
-    def _row_numbers(self) -> tuple[int, int]:
+    def row_numbers(self) -> tuple[int, int]:
         """How many numbers one row holds: in all, and of those that members cannot share."""
         layout, dataset, binding = self.layout, self.dataset, self.layout.binding
         sizes: list[tuple[int, Any]] = [
@@ -128,14 +134,14 @@ class Batch:
         if self.is_ragged:
             return total, total
         own = sum(size for size, one in sizes if not self.has_one_source and dataset.over.keys() & set(one.variables))
-        return total, own + (self.redraw is not None or own > 0)
+        return total, own + (self.redrawn is not None or own > 0)
 
     @cached_property
     def tiling(self) -> Tiling:
         if self.pinned is not None:
             return self.pinned
-        likelihood, members = self.layout.likelihood, len(self) * self.starts
-        total, own = self._row_numbers
+        likelihood, members = self.layout.likelihood, len(self) * self.effort.starts
+        total, own = self.row_numbers
         # Cheap rows go in large tiles, to spread the cost of a call. Wide or intricate ones need the cache.
         work = 2 * likelihood.size if self.layout.query is None else 4.0
         if self.layout.query is None and likelihood.size and is_forward(likelihood):
@@ -144,15 +150,25 @@ class Batch:
             work = max(min(len(local_derivatives(likelihood).nodes) / 40, 4), (count + 1) ** 2 / 4)
         cost = max(0.8 * (total if members < 8 else own), work, self._loop_work, 1)
         elements = max(self.backend.tile_elements >> int(np.log2(cost)), 1024)
+        is_whole, is_costly = not likelihood.rowwise, likelihood.is_costly
         if self.is_ragged:
-            return group_tiling(self.lengths, self.starts, elements, 8 + likelihood.size**2 / (2 + total))
-        return grid_tiling(members, max(int(self.lengths[0]), 1), elements, is_whole=not likelihood.rowwise)
+            overhead = 8 + likelihood.size**2 / (2 + total)
+            tiling = group_tiling(self.lengths, self.effort.starts, elements, overhead, is_costly=is_costly)
+        else:
+            tiling = grid_tiling(
+                members, max(int(self.lengths[0]), 1), elements, is_whole=is_whole, is_costly=is_costly
+            )
+        return tiling.shared_by(len(self.backend.devices), may_pad_rows=not is_whole)
 
     def chunks(self) -> Iterator[np.ndarray]:
         """The members, in parts whose rows and matrices fit in memory together."""
-        budget, own = self.backend.chunk_elements, self._row_numbers[1]
-        matrices = self.starts * (4 * self.layout.size**2 + 16)
-        lengths, start = self.lengths, 0
+        budget, own = self.backend.chunk_elements, self.row_numbers[1]
+        matrices = self.effort.starts * (4 * self.layout.size**2 + 16)
+        lengths, start, dataset = self.lengths, 0, self.dataset
+        if self.backend.is_resident and (dataset.cluster is not None or dataset.lags is not None):
+            # A program holds the scores of all its members' clusters, or rows.
+            units = dataset.length if dataset.cluster_labels is None else len(dataset.cluster_labels.levels)  # type: ignore[arg-type]
+            matrices += 2 * min(units, int(lengths.max())) * (self.layout.size + 1)
         is_rising = self.is_ragged and lengths.max() > 2 * lengths.mean()
         order = np.argsort(lengths, kind="stable") if is_rising else np.arange(len(self))
         while start < len(self):
@@ -167,10 +183,3 @@ class Batch:
             size -= size % self.tiling.members if size > self.tiling.members else 0
             yield from np.split(order[start:stop], range(size, stop - start, size))
             start = stop
-
-
-@contextmanager
-def computing(backend: Backend) -> Iterator[None]:
-    """Float64 on the chosen device, for this thread alone. Failure is a status, so NumPy stays quiet."""
-    with jax.enable_x64(True), jax.default_device(backend.devices[0]), np.errstate(all="ignore"):
-        yield

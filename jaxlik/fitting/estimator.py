@@ -8,22 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.data.binding import prepare
+from jaxlik.data.binding import Inputs, prepare
+from jaxlik.engine.arrays import Array
 from jaxlik.engine.passes.derivatives import Terms
-from jaxlik.engine.passes.likelihood import Sums, Tile
-from jaxlik.engine.passes.problem import penalised
-from jaxlik.engine.passes.sums import Order, tile_sums, unpack
+from jaxlik.engine.passes.likelihood import Tile
+from jaxlik.engine.passes.problem import Members, Problem
+from jaxlik.engine.passes.rows import Rows
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.solve.driver import Status
 from jaxlik.engine.solve.implicit import maximiser, moving_root
-from jaxlik.engine.trace.program import Array
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.api import Options
-from jaxlik.fitting.batch import Penalty, computing
-from jaxlik.fitting.objective import Ground
+from jaxlik.fitting.batch import Penalty
+from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.penalties import penalty_value
 from jaxlik.fitting.results.messages import STATUS_NAMES
-from jaxlik.fitting.search import Search
-from jaxlik.fitting.starts import Starts
+from jaxlik.fitting.search import Search, find
 from jaxlik.model.density import arguments_of
 from jaxlik.model.links import Elementwise
 from jaxlik.model.model import Model
@@ -80,37 +80,36 @@ class Estimator:
 
     def __init__(self, model: Model, data: Any, penalty: Callable[..., Any] | None, init: Any) -> None:
         options = Options(init=init, missing="raise")
-        (model,), dataset = prepare([model], data, options.sampling())
-        batch = options.batch(model, dataset)
+        (model,), dataset = prepare([model], data, options.sampling(), backend := options.backend.from_host)
+        batch = replace(options.batch(model, dataset), backend=backend)
         # A traced fit cannot try again if gammaln meets a negative argument, so that is allowed for from the start.
         layout = self._layout = replace(batch.layout, is_fast=False)
         if not layout.size:
             raise InputError(f"{model!r} has no free parameters.")
         self._penalty, self._rows = penalty, dataset.length
         self.names = list(layout.names)
-        with computing(batch.backend):
+        with batch.backend.computing():
             # The data's own R conditions the problem. Another data set may identify what this one does not.
-            plain = replace(batch, layout=layout)
-            ground = Ground.of(replace(plain, penalty=Penalty(lambda beta: 0.0)), batch.tiling, False)
-            search = Search(plain, Starts(ground), *ground.pose(plain, False))
-            maximum = search.run()[0] if penalty is None and batch.starts > 1 else None
-            start = search.first_start() if maximum is None or maximum.status[0] else maximum.position
-        identity = np.eye(layout.size)
-        self._backward = identity if ground.upper is None else ground.upper[0]
-        self._forward = np.linalg.inv(self._backward)
-        self._inverses = [np.linalg.inv(triangle[0]) for triangle in ground.triangles]
-        self.arrays, self._reads = self._named_arrays(ground)
-        self._solve = maximiser(self._objective, self._sums, start, layout.likelihood.saturates, search.is_whole)
+            plain, source = replace(batch, layout=layout), np.zeros(1, int)
+            tiled = TiledData.of(replace(plain, penalty=Penalty(lambda beta: 0.0)))
+            search = Search.of(tiled, plain, source)[0]
+            maximum = find(tiled, plain, source)[2].maximum if penalty is None and batch.effort.starts > 1 else None
+            start = search.start() if maximum is None or maximum.status[0] else maximum.position
+        triangles, upper = tiled.whitening
+        self._backend, self._backward = backend, np.eye(layout.size) if upper is None else upper[0]
+        self._forward, self._inverses = np.linalg.inv(self._backward), [np.linalg.inv(one[0]) for one in triangles]
+        self.arrays, self._reads = self._named_arrays(tiled.inputs)
+        self._solve = maximiser(self._objective, self._problem, start, search.is_whole)
         self._run = jax.jit(self._estimate)
 
-    def _named_arrays(self, ground: Ground) -> tuple[dict[str, np.ndarray], dict[str, tuple[str, ...]]]:
+    def _named_arrays(self, inputs: Inputs) -> tuple[dict[str, np.ndarray], dict[str, tuple[str, ...]]]:
         """Each array by the text that makes it, and the columns that it is made from."""
-        binding, inputs, found = self._layout.binding, ground.inputs, {}
+        binding, found = self._layout.binding, {}
         for name, one in binding.columns.items():
             found[one.text] = inputs.columns[name][0], one.variables
         for name, one in binding.offsets.items():
             found[f"offset{one.text}"] = inputs.offsets[name][0], one.variables
-        for design, columns in inputs.designs.items():
+        for design, columns in zip(binding.distinct_designs, inputs.designs):
             for term in design.terms:
                 reads = design.variables_of(term)
                 found |= {design.names[j]: (columns[j][0], reads) for j in term.columns}
@@ -167,23 +166,23 @@ class Estimator:
         entries = jnp.stack([natural[entry] for entry in declared.link.entries(declared.shape)])
         return declared.argument(declared.link.from_reported(entries, declared.shape), jnp)
 
-    def _penalty_at(self, phi: Array, data: _Data) -> Array:
+    def _penalty_at(self, phi: Array, hyper: Mapping[str, Array]) -> Array:
         if self._penalty is None:
             return jnp.zeros(())
-        return penalty_value(self._layout, self._penalty, self._forward @ phi, data.hyper)
+        return penalty_value(self._layout, self._penalty, self._forward @ phi, hyper)
 
     def _values(self, phi: Array, data: _Data) -> Array:
         return self._terms(phi, data).value()[0]
 
     def _objective(self, phi: Array, data: _Data) -> Array:
-        return self._values(phi, data) @ data.weights - self._penalty_at(phi, data)
+        return self._values(phi, data) @ data.weights - self._penalty_at(phi, data.hyper)
 
-    def _sums(self, phi: Array, data: _Data) -> Sums:
-        sums = unpack(self._layout.likelihood, Order.NEWTON, tile_sums(Order.NEWTON, self._terms(phi[0], data)))
-        if self._penalty is None:
-            return sums
-        penalty = lambda phi: self._penalty_at(phi, data)
-        return penalised(sums, *(one(phi[0])[None] for one in (penalty, jax.grad(penalty), jax.hessian(penalty))))
+    def _problem(self, data: _Data) -> Problem:
+        terms, lead = self._terms(jnp.zeros(0), data), lambda tree: jax.tree.map(lambda one: one[None], tree)
+        rows = Rows(lead(terms.tile), Tiling(1, self._rows), False, self._rows, 1)
+        members = Members(np.ones((1, self._layout.size), bool), terms.constants, penalty=(lead(data.hyper),))
+        penalty = None if self._penalty is None else self._penalty_at
+        return Problem(terms.likelihood, rows, jnp.zeros(1, int), members, self._backend, penalty)
 
     def _convert(self, vector: Array, *, to_reported: bool) -> Array:
         """Between β and the reported coordinates."""

@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.data.binding import Binding
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array, take
 from jaxlik.engine.passes.derivatives import Terms, matmul
-from jaxlik.engine.passes.problem import Members, Problem
-from jaxlik.engine.passes.rows import Rows
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError
-from jaxlik.fitting.batch import Batch, computing
+from jaxlik.fitting.batch import Batch, Effort
 from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.tracing import Query
 from jaxlik.model.density import arguments_of
 
@@ -34,6 +33,13 @@ def _values_and_variances(terms: Terms, covariance: Array) -> tuple[Array, Array
     return value, is_counted, (matmul(flat, covariance) * flat).sum(axis=2).reshape(value.shape)
 
 
+def asking(batch: Batch, query: Query, leading: Sequence[Array]) -> Batch:
+    """The same members, with the query in place of the log-density."""
+    query = query._replace(leading=tuple((one.shape[2:], one.dtype) for one in leading))
+    layout = Layout(batch.layout.binding, query, is_fast=False)
+    return replace(batch, layout=layout, effort=Effort(), redrawn=None, penalty=None, init={})
+
+
 def evaluate(
     batch: Batch,
     query: Query,
@@ -48,11 +54,10 @@ def evaluate(
     `leading` are the query's first arguments, (m or 1, n, ...). With `slopes`, the derivatives in β come too,
     (m, n, ..., P). With the `covariance` of β instead, the values' variances by the delta method come too.
     """
-    query = query._replace(leading=tuple((one.shape[2:], one.dtype) for one in leading))
-    batch = replace(batch, layout=Layout(batch.layout.binding, query, is_fast=False), starts=1, redraw=None)
+    batch = asking(batch, query, leading)
     layout = batch.layout
     kernel: Any = _values_and_slopes if slopes else _values if covariance is None else _values_and_variances
-    with computing(batch.backend):
+    with batch.backend.computing():
         shape = layout.likelihood.program.types[layout.likelihood.program.outputs[0]].shape
         shape = (len(batch), int(batch.lengths.max()), *shape[0 if layout.likelihood.rowwise else 1 :])
         shapes = [shape, (*shape, layout.size)] if slopes else [shape] * (1 + (covariance is not None))
@@ -62,13 +67,7 @@ def evaluate(
             part = batch.take(index)
             if not (longest := int(part.lengths.max())):
                 continue
-            inputs = layout.binding.inputs(part.source, batch.is_ragged, (), layout.traced.ranges)
-            extra = [inputs.part.from_dense((one if len(one) == 1 else one[index])[:, :longest]) for one in leading]
-            rows = Rows.of(layout.sample(inputs, extra), batch.tiling).placed(batch.backend)
-            members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
-            problem = Problem(
-                layout.likelihood, rows, np.arange(len(index)), members, batch.backend, None, batch.is_large
-            )
+            problem = TiledData.of(part, batch, whitens=False, leading=take(leading, index)).problem(part)
             arrays = (beta[index],) if covariance is None else (beta[index], covariance[index])
             value, is_counted, *rest = problem.collect(kernel, *arrays)
             for result, found in zip(results, [value, *rest]):
@@ -93,7 +92,7 @@ def in_data_order(binding: Binding, values: np.ndarray) -> np.ndarray:
     if dataset.positions is None:
         return values
     whole = np.full((len(values), dataset.total_rows, *values.shape[2:]), np.nan)
-    whole[:, dataset.positions] = values
+    whole[:, np.asarray(dataset.positions)] = values
     return whole
 
 
@@ -103,7 +102,7 @@ def unknown_rows(batch: Batch, new: Binding, *, refuse: bool) -> np.ndarray:
     if binding.dataset.keys is None or not any(design.levels for design in binding.designs.values()):
         return is_unknown
     is_unknown = np.repeat(is_unknown, len(batch), axis=0)
-    with computing(batch.backend):
+    with batch.backend.computing():
         chunks = [index for index in batch.chunks() if batch.lengths[index].any()]
     for index in chunks:
         for (design, factor), is_present in binding.inputs(batch.source[index], batch.is_ragged).present.items():

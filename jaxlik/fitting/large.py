@@ -1,40 +1,38 @@
 """Models with thousands of parameters: L-BFGS, then a verdict, the trace and chosen errors without any matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.passes.problem import Members, Problem
-from jaxlik.engine.passes.rows import Rows, Tiling
+from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.solve import matrix_free
-from jaxlik.engine.solve.descent import Descent, Loss, Whole, descend, value_and_gradient
-from jaxlik.engine.solve.driver import Status
-from jaxlik.engine.solve.matrix_free import Curvature
+from jaxlik.engine.solve.descent import Descent, Whole, descend
+from jaxlik.engine.solve.driver import Status, maximise
+from jaxlik.engine.solve.matrix_free import Curvature, MatrixFree
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.objective import TiledData
 from jaxlik.inference import meat
 
 _PROBES = 32
 
 
-def _posed(batch: Batch) -> tuple[Loss, Whole, dict[int, str]]:
+def _posed(batch: Batch) -> tuple[MatrixFree, dict[int, str]]:
     """A batch of one member. φ is β itself."""
-    if batch.keep is not None or batch.redraw is not None:
+    if batch.keep is not None or batch.redrawn is not None:
         raise batch.no_matrices()
-    layout, penalty = batch.layout, batch.penalty
-    inputs = layout.binding.inputs(batch.source, False, layout.traced.products.values(), layout.traced.ranges)
-    rows = Rows.of(layout.sample(inputs), Tiling(1, int(batch.lengths[0])))
-    arguments = () if penalty is None else penalty.arguments
-    members = Members(np.ones((1, layout.size), bool), layout.constants(batch.constants), penalty=arguments)
-    problem = Problem(layout.likelihood, rows, np.zeros(1, int), members, batch.backend)
-    return Loss(layout.likelihood, None if penalty is None else penalty.function), Whole.of(problem, 0), inputs.faults
+    layout, tiling = replace(batch.layout, is_fast=False), Tiling(1, int(batch.lengths[0]))
+    batch = replace(batch, layout=layout, backend=batch.backend.from_host, pinned=tiling)
+    tiled = TiledData.of(batch, whitens=False)
+    return MatrixFree(problem := tiled.problem(batch), Whole.of(problem, 0)), tiled.inputs.faults
 
 
 def _start(batch: Batch) -> np.ndarray:
     """The user's start. Arrays of reals without one get small random values, since zeros are often a saddle."""
-    layout, generator = batch.layout, np.random.default_rng(batch.seed)
+    layout, generator = batch.layout, np.random.default_rng(batch.effort.seed)
     beta = np.zeros(layout.size)
     for name, where in layout.slices.items():
         parameter, (level, coordinates) = layout.model.parameters[name], batch.init.get(name, (None, None))
@@ -49,7 +47,7 @@ def _start(batch: Batch) -> np.ndarray:
 
 def _factors(at: Curvature, batch: Batch) -> np.ndarray:
     """(probes, n): random factors of the rows' scores, whose sum then has the default meat as its covariance."""
-    signs = lambda count: np.random.default_rng(batch.seed).choice([-1.0, 1.0], (_PROBES, count))
+    signs = lambda count: np.random.default_rng(batch.effort.seed).choice([-1.0, 1.0], (_PROBES, count))
     lags, cluster = batch.dataset.lags, at.whole.tile.cluster
     if cluster is not None:
         groups = _groups(at)
@@ -65,43 +63,45 @@ def _groups(at: Curvature) -> int:
     return len(np.unique(np.asarray(at.whole.tile.cluster)[0, at.count > 0]))
 
 
-def solve_member(batch: Batch, tick: Callable[[], None]) -> dict[str, Any] | str:
+def solve_member(batch: Batch) -> dict[str, Any] | str:
     """One member's fields of `Outcome`, or why its data cannot be used."""
     if not batch.lengths[0]:
         return "It has no complete rows."
-    batch = replace(batch, layout=replace(batch.layout, is_fast=False))
-    loss, whole, faults = _posed(batch)
+    (objective, faults), layout, (_, seed, descent) = _posed(batch), batch.layout, batch.effort
     if faults:
         return faults[0]
-    beta = descend(loss, whole, _start(batch), batch.descent or Descent(), batch.seed, tick)
-    at, status = matrix_free.polish(Curvature(loss, whole, beta, tick))
-    value, gradient = value_and_gradient(loss, at.phi, whole)
-    slope = np.nan_to_num(-np.asarray(gradient) / np.sqrt(at.scale))
-    fields = {"beta": at.phi, "n": at.count.sum(), "is_active": True}
-    fields["loglik"] = np.nan if status == Status.INVALID else float(loss.penalty_at(at.phi, whole) - value)
-    fields["blame"] = np.sign(slope) * (np.abs(slope) > np.abs(slope).max() / 2) * (status == Status.STALLED)
-    if status == Status.CONVERGED:
-        fields["trace"], fields["trace_error"] = matrix_free.trace(at, _factors(at, batch))
-        fields["clusters"] = np.nan if whole.tile.cluster is None else _groups(at)
-        status = status if np.isfinite(fields["trace"]) else Status.SINGULAR
-    return fields | {"status": status, "maxima": status == Status.CONVERGED}
+    start = descend(objective.loss, objective.whole, _start(batch), descent or Descent(), seed)
+    is_plain = [one.design is None for one in layout.likelihood.locals for _ in range(one.start, one.stop)]
+    found = maximise(objective, start[None], layout.likelihood.saturates[None] & is_plain, Order.NEWTON)
+    beta, status, at_edge, direction = (
+        one[0] for one in (found.position, found.status, found.at_edge, found.direction)
+    )
+    at, size = objective.holding(found.at_edge).at(beta), np.nan_to_num(np.abs(direction))
+    fields = {"beta": beta, "n": at.count.sum(), "is_active": True, "at_edge": at_edge}
+    fields["estimate"] = layout.links.reported(found.position)[0] * (np.nan if status == Status.INVALID else 1)
+    fields["loglik"] = found.value[0] + float(at.loss.penalty_at(beta, objective.whole))
+    fields["blame"] = np.sign(np.nan_to_num(direction)) * (size > size.max() / 2)
+    if status <= Status.BOUNDARY and at.is_definite(~at_edge):
+        trace, fields["trace_error"] = matrix_free.trace(at, _factors(at, batch))
+        fields["trace"], fields["clusters"] = (
+            trace + at_edge.sum(),
+            np.nan if at.whole.tile.cluster is None else _groups(at),
+        )
+    status = Status.SINGULAR if status <= Status.BOUNDARY and not np.isfinite(fields.get("trace", np.nan)) else status
+    return fields | {"status": status, "maxima": status <= Status.BOUNDARY}
 
 
 def chosen_variances(batch: Batch, beta: np.ndarray, positions: Sequence[int], kind: str) -> np.ndarray:
     """One member's variances of some reported coordinates, each from one linear solve."""
     if kind not in ("model", "sandwich", "cluster", "hac"):
         raise InputError(f"The {kind!r} covariance needs matrices, which a model of this size does not have.")
-    at = Curvature(*_posed(replace(batch, layout=replace(batch.layout, is_fast=False)))[:2], beta)
-    slopes = batch.layout.gradients_of_reported(beta, positions)
+    at, slopes = _posed(batch)[0].at(beta), batch.layout.links.gradients(beta, positions)
     solution, is_solved = at.solve(slopes, 1e-7)
-    effects = at.scores_times(solution)
-    if kind == "model":
-        variances = (slopes * solution).sum(axis=1)
-    elif kind == "sandwich":
-        variances = effects**2 @ at.count
-    elif kind == "hac":
-        variances = meat.newey_west(effects[:, at.count > 0, None], batch.dataset.lags or 0)[:, 0, 0]
-    else:
-        sums = np.array([np.bincount(np.asarray(at.whole.tile.cluster)[0], one * at.count) for one in effects])
-        variances = meat.clustered(sums[:, :, None], np.array([_groups(at)]))[:, 0, 0]
+    variances = (slopes * solution).sum(axis=1)
+    if kind != "model":
+        cluster, lags = np.asarray(at.whole.tile.cluster) if kind == "cluster" else None, batch.dataset.lags
+        parts = meat.independent_parts(
+            at.scores_times(solution), at.count[None], cluster, lags if kind == "hac" else None
+        )
+        variances = (parts**2).sum(axis=1)
     return np.where(is_solved, variances, np.nan)

@@ -3,22 +3,94 @@
 β holds link-scale values: the coefficients of a parameter with a formula, and the unconstrained values of one without.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlik.data.binding import Binding, Inputs
 from jaxlik.data.encoders import Design
-from jaxlik.data.tables import widened
+from jaxlik.engine.arrays import Array, namespace, put, widened
 from jaxlik.engine.passes.likelihood import Block, Likelihood
 from jaxlik.engine.passes.rows import Sample
+from jaxlik.engine.runtime.backend import Backend
 from jaxlik.fitting.tracing import Query, RowSpec, Traced, traced
-from jaxlik.model.links import Elementwise
+from jaxlik.model.links import Elementwise, Link, Shape
 from jaxlik.model.model import Model
+
+_IDENTITY = Elementwise("identity")
+
+
+@dataclass(frozen=True)
+class Links:
+    """From β to what is reported. Parameters without a formula are reported on their natural scale."""
+
+    spans: tuple[tuple[Link, Shape, int, int], ...]  # of those parameters
+
+    def __iter__(self) -> Iterator[tuple[Any, Shape, slice]]:
+        return ((link, shape, slice(start, stop)) for link, shape, start, stop in self.spans if link != _IDENTITY)
+
+    def reported(self, beta: Array) -> Array:
+        """(m, P)"""
+        estimate = beta.copy("K")
+        for link, shape, where in self:
+            estimate = put(estimate, np.s_[:, where], link.reported(beta[:, where], shape))
+        return estimate
+
+    def to_reported(self, beta: Array, changes: Array) -> Array:
+        """Columns of small changes in β, (m or 1, P, ·), as changes in what is reported."""
+        result = namespace(beta).broadcast_to(changes, (len(beta), *changes.shape[1:])).copy("K")
+        for link, shape, where in self:
+            if isinstance(link, Elementwise):
+                moved = link.slope(beta[:, where])[:, :, None] * result[:, where]
+            else:
+                moved = link.jacobian(beta[:, where], shape) @ result[:, where]
+            result = put(result, np.s_[:, where], moved)
+        return result
+
+    def slopes_to_reported(self, beta: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Columns of derivatives in β, (m or 1, P, ·), as derivatives in what is reported."""
+        result = np.array(np.broadcast_to(slopes, (len(beta), *slopes.shape[1:])))
+        for link, shape, where in self:
+            if isinstance(link, Elementwise):
+                result[:, where] /= link.slope(beta[:, where])[:, :, None]
+            else:
+                jacobian = np.swapaxes(link.jacobian(beta[:, where], shape), 1, 2)
+                is_sound = (np.abs(np.linalg.slogdet(jacobian)[1]) < np.inf)[:, None, None]
+                result[:, where] = np.linalg.solve(np.where(is_sound, jacobian, np.nan), result[:, where])
+        return result
+
+    def gradients(self, beta: np.ndarray, positions: Sequence[int]) -> np.ndarray:
+        """(positions, P): the gradients in β of some reported coordinates, for one member."""
+        gradients = np.zeros((len(positions), len(beta)))
+        gradients[np.arange(len(positions)), positions] = 1
+        for link, shape, where in self:
+            if isinstance(link, Elementwise):
+                gradients[:, where] *= link.slope(beta[where])
+            else:
+                gradients[:, where] = gradients[:, where] @ link.jacobian(beta[where], shape)
+        return gradients
+
+
+class Reading(NamedTuple):
+    """The inputs in the order that the likelihood reads them."""
+
+    columns: tuple[str, ...]
+    offsets: tuple[str, ...]
+    designs: tuple[int | str, ...]  # a position among the inputs' designs, or a column whose rows are vectors
+
+    def sample(self, inputs: Inputs, leading: Sequence[Array] = ()) -> Sample:
+        part, xp = inputs.part, namespace(inputs.part.lengths)
+        columns = [*(inputs.columns[name] for name in self.columns), *(inputs.offsets[name] for name in self.offsets)]
+        designs = [
+            list(xp.moveaxis(inputs.columns[x], 2, 0)) if isinstance(x, str) else inputs.designs[x]
+            for x in self.designs
+        ]
+        count = xp.broadcast_to(True, (1, part.length)) if part.count is None else part.count
+        return Sample([*columns, *map(part.from_dense, leading)], designs, count, part.weight, part.cluster)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,49 +139,9 @@ class Layout:
         return spread
 
     @cached_property
-    def _plain(self) -> list[tuple[Any, slice]]:
-        """The parameters that are reported on their natural scale."""
-        return [(one, self.slices[name]) for name, one in self.model.parameters.items() if one.formula is None]
-
-    def reported(self, beta: np.ndarray) -> np.ndarray:
-        """(m, P): β in the coordinates that are reported."""
-        estimate = np.array(beta)
-        for parameter, where in self._plain:
-            estimate[:, where] = parameter.link.reported(beta[:, where], parameter.shape)
-        return estimate
-
-    def to_reported(self, beta: np.ndarray, changes: np.ndarray) -> np.ndarray:
-        """Columns of small changes in β, (m or 1, P, ·), as changes in what is reported."""
-        result = np.array(np.broadcast_to(changes, (len(beta), *changes.shape[1:])), order="K")
-        for parameter, where in self._plain:
-            if isinstance(parameter.link, Elementwise):
-                result[:, where] *= parameter.link.slope(beta[:, where])[:, :, None]
-            else:
-                result[:, where] = parameter.link.jacobian(beta[:, where], parameter.shape) @ result[:, where]
-        return result
-
-    def slopes_to_reported(self, beta: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-        """Columns of derivatives in β, (m or 1, P, ·), as derivatives in what is reported."""
-        result = np.array(np.broadcast_to(slopes, (len(beta), *slopes.shape[1:])))
-        for parameter, where in self._plain:
-            if isinstance(parameter.link, Elementwise):
-                result[:, where] /= parameter.link.slope(beta[:, where])[:, :, None]
-            else:
-                jacobian = np.swapaxes(parameter.link.jacobian(beta[:, where], parameter.shape), 1, 2)
-                is_sound = (np.abs(np.linalg.slogdet(jacobian)[1]) < np.inf)[:, None, None]
-                result[:, where] = np.linalg.solve(np.where(is_sound, jacobian, np.nan), result[:, where])
-        return result
-
-    def gradients_of_reported(self, beta: np.ndarray, positions: Sequence[int]) -> np.ndarray:
-        """(positions, P): the gradients in β of some reported coordinates, for one member."""
-        gradients = np.zeros((len(positions), self.size))
-        gradients[np.arange(len(positions)), positions] = 1
-        for parameter, where in self._plain:
-            if isinstance(parameter.link, Elementwise):
-                gradients[:, where] *= parameter.link.slope(beta[where])
-            else:
-                gradients[:, where] = gradients[:, where] @ parameter.link.jacobian(beta[where], parameter.shape)
-        return gradients
+    def links(self) -> Links:
+        spans = [(one, self.slices[name]) for name, one in self.model.parameters.items() if one.formula is None]
+        return Links(tuple((one.link, one.shape, where.start, where.stop) for one, where in spans))
 
     def params(self, beta: Any, xp: Any = np) -> dict[str, Any]:
         """(..., P) to each parameter's natural value, or to its coefficients, (..., *shape, width)."""
@@ -164,12 +196,11 @@ class Layout:
             for name in self.traced.constants
         )
 
-    def sample(self, inputs: Inputs, leading: Sequence[np.ndarray] = ()) -> Sample:
-        """The arrays in the order that the likelihood reads them."""
-        columns = [*(inputs.columns[name] for name in self.traced.columns), *inputs.offsets.values(), *leading]
-        designs = [
-            list(np.moveaxis(inputs.columns[one], 2, 0)) if isinstance(one, str) else inputs.designs[one]
-            for one in self.designs
-        ]
-        part = inputs.part
-        return Sample(columns, designs, part.count, part.weight, part.cluster, part.lengths, part.is_ragged)
+    @cached_property
+    def reading(self) -> Reading:
+        designs = tuple(x if isinstance(x, str) else self.binding.distinct_designs.index(x) for x in self.designs)
+        return Reading(self.traced.columns, tuple(self.binding.offsets), designs)
+
+    def inputs(self, binding: Binding, sources: np.ndarray, is_ragged: bool, backend: Backend | None = None) -> Inputs:
+        """Those of this binding or of one like it, with the checks that the traced function calls for."""
+        return binding.inputs(sources, is_ragged, self.traced.products.values(), self.traced.ranges, backend)

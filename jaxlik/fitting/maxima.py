@@ -4,21 +4,23 @@ Besides β, θ and φ there are *standard* coordinates z, with φ = root · z, i
 covariance is then A Z Aᵀ, with A = `spread` and Z a meat in z, and tr(J⁻¹K) is the trace of Z.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array, choose, members_of, namespace, record, take, zeros
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.problem import Problem
-from jaxlik.engine.runtime.backend import take
-from jaxlik.engine.solve.driver import Maximum, Status, members_of
+from jaxlik.engine.runtime.backend import HOST_ELEMENTS
+from jaxlik.engine.solve.driver import Maximum, Status
 from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.layout import Links
 from jaxlik.fitting.objective import Coordinates
 from jaxlik.inference import leverage, meat
 
@@ -37,184 +39,226 @@ def _summed_information(terms: Terms) -> Array:
     return terms.information() * terms.tile.mass[..., None, None]
 
 
-@dataclass(frozen=True, eq=False)
+def _of_some(function: Callable[["Maxima"], Any], maxima: "Maxima", index: Array) -> Any:
+    return function(maxima.take(index))
+
+
+def _without_rows(maxima: "Maxima") -> "Maxima":
+    return replace(maxima, problem=replace(maxima.problem, rows=None))  # type: ignore[arg-type]
+
+
+@record(static="links lags", host="batch index")
 class Maxima:
-    batch: Batch
-    index: np.ndarray  # where the members stand in the batch that was solved
+    """After a solve on a device, its arrays are there, and may be padded: use `fetch`, or take it `on_host`."""
+
     problem: Problem
     coordinates: Coordinates
     maximum: Maximum
-    sizes: np.ndarray  # (m,) n
+    sizes: Array  # (m,) n
+    links: Links
+    lags: int | None
+    batch: Batch = None  # type: ignore[assignment]
+    index: Any = None  # where the members stand in the batch that was solved
+
+    @classmethod
+    def of(cls, batch: Batch, index: np.ndarray, *parts: Any) -> "Maxima":
+        return cls(*parts, batch.layout.links, batch.dataset.lags, batch, index)  # type: ignore[call-arg]
 
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.problem)
 
-    def take(self, index: np.ndarray) -> "Maxima":
-        parts = (
-            self.problem.take(index),
-            take(self.coordinates, index),
-            members_of(self.maximum, index),
-            self.sizes[index],
-        )
-        return Maxima(self.batch.take(index), self.index[index], *parts)
+    def take(self, index: Array) -> "Maxima":
+        parts = self.problem.take(index), take(self.coordinates, index), *members_of((self.maximum, self.sizes), index)
+        host = () if self.batch is None else (self.batch.take(index), self.index[index])
+        return Maxima(*parts, self.links, self.lags, *host)  # type: ignore[call-arg]
 
-    def pieces(self, numbers: float) -> Iterator[tuple[np.ndarray, "Maxima"]]:
+    @property
+    def for_program(self) -> "Maxima":
+        """Without n, unless there is a penalty, since nothing else in a program needs it."""
+        return self if self.problem.penalty or not self.problem.backend.is_resident else replace(self, sizes=None)
+
+    def fetch(self, function: Callable[["Maxima"], Any], index: np.ndarray) -> Any:
+        """A function of some members, computed where the rows are."""
+        backend = self.problem.backend
+        if not backend.is_resident:
+            return function(self if len(index) == len(self) else self.take(index))
+        found = backend.fetch(_of_some, function, self.for_program, backend.padded(index), static=1)
+        return jax.tree.map(lambda one: one[: len(index)].copy(), found)
+
+    def on_host(self, index: np.ndarray | None = None) -> "Maxima":
+        """All or some of the members, in NumPy. The rows stay where they are."""
+        if namespace(self.phi) is np:
+            return self if index is None else self.take(index)
+        index, batch = (np.arange(len(self.index)), self.batch) if index is None else (index, self.batch.take(index))
+        found = self.fetch(_without_rows, index)
+        problem = replace(found.problem, rows=self.problem.rows)
+        return replace(found, problem=problem, sizes=self.sizes[index], batch=batch, index=self.index[index])
+
+    def pieces(self, numbers: float, most: int = HOST_ELEMENTS) -> Iterator[tuple[np.ndarray, "Maxima"]]:
         """The members a few at a time, with their positions here, if each needs an array of this many numbers."""
-        size = max(int(self.batch.backend.chunk_elements // max(numbers, 1)), 1)
+        size = max(int(most // max(numbers, 1)), 1)
         for start in range(0, len(self), size):
             index = np.arange(start, min(start + size, len(self)))
             yield index, self if len(index) == len(self) else self.take(index)
 
+    def by_pieces(self, numbers: float, function: Callable[["Maxima"], Any]) -> Any:
+        """A function of all the members. A program's were chosen so that they fit together."""
+        if namespace(self.phi) is jnp:
+            return function(self)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *(function(x) for _, x in self.pieces(numbers)))
+
     @property
-    def phi(self) -> np.ndarray:
+    def size(self) -> int:
+        return self.phi.shape[1]
+
+    @property
+    def phi(self) -> Array:
         return self.maximum.position
 
     @cached_property
-    def beta(self) -> np.ndarray:
+    def beta(self) -> Array:
         return self.coordinates.beta(self.phi)
 
     @cached_property
-    def is_ranked(self) -> np.ndarray:
+    def is_ranked(self) -> Array:
         """(m,): whether there is a verified maximum, perhaps on a boundary."""
         return self.maximum.status <= Status.BOUNDARY
 
     @cached_property
-    def is_moving(self) -> np.ndarray:
+    def is_moving(self) -> Array:
         """(m, P): the coordinates that have a standard error."""
-        return np.asfortranarray(self.coordinates.is_free & ~self.maximum.at_edge & self.is_ranked[:, None])
+        is_moving = self.coordinates.is_free & ~self.maximum.at_edge & self.is_ranked[:, None]
+        return np.asfortranarray(is_moving) if namespace(is_moving) is np else is_moving
 
     @cached_property
-    def root(self) -> np.ndarray:
+    def _all_move(self) -> bool:
+        """Whether that is known."""
+        return not self.size or (namespace(self.phi) is np and self.is_moving.all())
+
+    @cached_property
+    def root(self) -> Array:
         """(m, P, P): z to φ. It is zero in the coordinates that are not moving."""
-        if self.is_moving.all():
-            return linalg.inverse_root(self.maximum.information) if self.phi.shape[1] else self.maximum.information
+        if self._all_move:
+            return linalg.inverse_root(self.maximum.information) if self.size else self.maximum.information
         both = linalg.outer(self.is_moving, self.is_moving)
-        return linalg.inverse_root(np.where(both, self.maximum.information, np.eye(both.shape[1]))) * both
+        return linalg.inverse_root(namespace(both).where(both, self.maximum.information, np.eye(both.shape[1]))) * both
 
     @cached_property
-    def root_theta(self) -> np.ndarray:
+    def root_theta(self) -> Array:
         """z to θ, the coordinates in which kernels work."""
         return linalg.product(self.problem.members.basis, self.root)
 
     @cached_property
-    def root_beta(self) -> np.ndarray:
+    def root_beta(self) -> Array:
         """z to β."""
         return linalg.product(self.coordinates.forward, self.root)
 
     @cached_property
-    def spread(self) -> np.ndarray:
+    def spread(self) -> Array:
         """z to the reported coordinates. A row is NaN if its coordinate has no standard error."""
-        spread = self.batch.layout.to_reported(self.beta, self.root_beta)
-        return spread if self.is_moving.all() else np.where(self.is_moving[:, :, None], spread, np.nan)
+        spread = self.links.to_reported(self.beta, self.root_beta)
+        return spread if self._all_move else namespace(spread).where(self.is_moving[:, :, None], spread, np.nan)
 
     @cached_property
-    def dual(self) -> np.ndarray:
+    def dual(self) -> Array:
         """Derivatives in z to derivatives in the reported coordinates: the inverse of `spread`, transposed."""
         information = np.where(linalg.outer(self.is_moving, self.is_moving), self.maximum.information, 0.0)
         backward = None if self.coordinates.backward is None else linalg.transpose(self.coordinates.backward)
-        dual = self.batch.layout.slopes_to_reported(self.beta, linalg.product(backward, information @ self.root))
+        dual = self.links.slopes_to_reported(self.beta, linalg.product(backward, information @ self.root))
         return np.where(self.is_moving[:, :, None], dual, np.nan)
 
     @cached_property
-    def penalty(self) -> tuple[np.ndarray, np.ndarray]:
+    def penalty(self) -> tuple[Array, Array]:
         """The penalty's value, and the mean score of a row in z, which only a penalty keeps from being 0."""
         if self.problem.penalty is None:
-            return np.zeros(len(self)), np.zeros((len(self), self.phi.shape[1]))
+            return zeros(self.phi), zeros(self.phi, self.size)
         value, gradient, _ = self.problem.penalty_at(self.phi)
         return value, linalg.apply(linalg.transpose(self.root), gradient) / self.sizes[:, None]
 
     @property
     def clusters(self) -> int:
-        """How many cluster codes the members can have."""
-        dataset: Any = self.batch.dataset
-        if not dataset.is_grouped:
-            return len(dataset.cluster_labels.levels)
-        return max(int(np.max(slab.cluster)) for slab in self.problem.rows.slabs) + 1  # type: ignore[arg-type]
+        """How many cluster codes the members can have; 0 without clusters."""
+        return self.problem.rows.clusters
 
     @property
     def longest(self) -> int:
         return int(self.batch.lengths.max())
 
-    def scores(self, *, by_cluster: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    def scores(self, *, by_cluster: bool = False) -> tuple[Array, Array]:
         """The weighted scores in z, (m, n or G, P), of one copy of each row or of each cluster; and their counts."""
-        kernel, clusters = (_summed_scores, self.clusters) if by_cluster else (_weighted_scores, None)
-        scores, count = self.problem.collect(kernel, self.phi, clusters=clusters)
+        kernel = _summed_scores if by_cluster else _weighted_scores
+        scores, count = self.problem.collect(kernel, self.phi, by_cluster=by_cluster)
         scores = scores @ self.root_theta
         if self.problem.penalty is not None:
             scores -= (count if by_cluster else count > 0)[:, :, None] * self.penalty[1][:, None]
         return scores, count
 
     @cached_property
-    def row_meat(self) -> np.ndarray:
+    def row_meat(self) -> Array:
         """Σ u uᵀ in z."""
-        usable = self.maximum.meat if self.is_ranked.all() else np.nan_to_num(self.maximum.meat)
+        usable = (
+            self.maximum.meat
+            if self._all_move
+            else choose(self.is_ranked, self.maximum.meat, zeros(self.phi, self.size, self.size))
+        )
         standard = linalg.congruence(linalg.transpose(self.root), usable)
         if self.problem.penalty is None:
             return standard
         return standard - linalg.outer(self.penalty[1], self.penalty[1]) * self.sizes[:, None, None]
 
     @cached_property
-    def default_meat(self) -> tuple[np.ndarray, np.ndarray]:
-        """The meat in z by rows, by clusters or with lags, as the data ask; and the number of clusters, or NaN."""
-        dataset, size = self.batch.dataset, self.phi.shape[1]
-        groups = np.full(len(self), np.nan)
-        if dataset.cluster is None and dataset.lags is None:
-            return self.row_meat, groups
-        result = np.empty((len(self), size, size))
-        for index, piece in self.pieces((self.longest if dataset.cluster is None else self.clusters) * (size + 1)):
-            scores, count = piece.scores(by_cluster=dataset.cluster is not None)
-            if dataset.lags is None:
-                groups[index] = (count > 0).sum(axis=1)
-                result[index] = meat.clustered(scores, groups[index])
-            else:
-                if (np.diff(count, axis=1) > 0).any():  # close the gaps that missing rows leave
-                    scores = np.take_along_axis(scores, np.argsort(count == 0, axis=1, kind="stable")[..., None], 1)
-                result[index] = meat.newey_west(scores, dataset.lags)
-        return result, groups
+    def default_meat(self) -> tuple[Array, Array]:
+        """The meat in z by rows, by clusters or with lags, as the data ask; and the number of clusters, or None."""
+
+        def summed(piece: Maxima) -> tuple[Array, Array]:
+            scores, count = piece.scores(by_cluster=self.clusters > 0)
+            groups = (count > 0).sum(axis=1) * 1.0 if self.clusters else None
+            parts = (
+                meat.cluster_parts(scores, groups)
+                if self.clusters
+                else meat.independent_parts(scores, count, None, self.lags)
+            )
+            return linalg.transpose(parts) @ parts, groups
+
+        if not self.clusters and self.lags is None:
+            return self.row_meat, None
+        return self.by_pieces((self.clusters or self.problem.rows.capacity) * (self.size + 1), summed)
 
     @cached_property
-    def covariance_theta(self) -> np.ndarray:
+    def covariance_theta(self) -> Array:
         """H⁻¹ in θ."""
         return linalg.product(self.root_theta, linalg.transpose(self.root_theta))
 
-    def may_be_leveraged(self) -> np.ndarray:
+    def may_be_leveraged(self) -> Array:
         """(m,): False where a cheap bound shows that no row or cluster has high leverage."""
-        if not self.is_moving.any():
-            return np.zeros(len(self), bool)
-        if self.batch.dataset.cluster is not None:
-            bound = np.empty(len(self))
-            for index, piece in self.pieces(self.clusters):
-                arguments = leverage.cluster_bounds, piece.phi, piece.covariance_theta
-                bound[index] = piece.problem.collect(*arguments, clusters=piece.clusters).max(axis=1)
+        if not self.size:
+            return zeros(self.phi, dtype=bool)
+        if self.clusters:
+            bounds = lambda x: x.problem.collect(leverage.cluster_bounds, x.phi, x.covariance_theta, by_cluster=True)
+            bound = self.by_pieces(self.clusters, lambda piece: bounds(piece).max(axis=1))
         elif self.maximum.peak is None:
             return self.is_ranked
         else:
             bound = leverage.leverage_bound(self.problem.likelihood, self.maximum.peak, self.covariance_theta)
         return self.is_ranked & ~(bound <= leverage.HIGH_LEVERAGE)
 
-    def cluster_information(self) -> np.ndarray:
+    def cluster_information(self) -> Array:
         """(m, G, P, P): each cluster's information in z."""
-        information = self.problem.collect(_summed_information, self.phi, clusters=self.clusters)
+        information = self.problem.collect(_summed_information, self.phi, by_cluster=True)
         return linalg.transpose(self.root_theta)[:, None] @ information @ self.root_theta[:, None]
 
-    def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
+    def leave_one_out(self) -> tuple[Array, Array]:
         """Whether any row or cluster has high leverage, and what one-step leave-one-out adds to −2 loglik."""
-        dataset, size = self.batch.dataset, self.phi.shape[1]
-        totals: Any = np.zeros((len(self), 2))
-        if size and dataset.cluster is None:
+        xp, size, totals = namespace(self.phi), self.size, zeros(self.phi, 2)
+        if size and not self.clusters:
             totals = self.problem.total(leverage.row_totals, self.phi, self.covariance_theta)
         elif size:
-            for index, piece in self.pieces(self.clusters * size**2):
-                information, scores = piece.cluster_information(), piece.scores(by_cluster=True)[0]
-                units = leverage.Units.of(information.reshape(-1, size, size), scores.reshape(-1, size))
-                shares, charges = units.leverage_and_charge()
-                both = np.stack([shares > leverage.HIGH_LEVERAGE, charges], axis=1)
-                totals[index] = both.reshape(len(index), -1, 2).sum(axis=1)
+            information, scores = self.cluster_information(), self.scores(by_cluster=True)[0]
+            units = leverage.Units.of(information.reshape(-1, size, size), scores.reshape(-1, size))
+            shares, charges = units.leverage_and_charge()
+            totals = xp.stack([shares > leverage.HIGH_LEVERAGE, charges], axis=1).reshape(len(self), -1, 2).sum(axis=1)
         charge = totals[:, 1] + 2 * self.maximum.at_edge.sum(axis=1)
-        if dataset.lags is not None:
+        if self.lags is not None:
             # Leaving out one row cannot see serial dependence, so TIC's charge for that is added.
             charge += 2 * linalg.diagonal(self.default_meat[0] - self.row_meat).sum(axis=1)
-        return self.is_ranked & (totals[:, 0] > 0), np.where(self.is_ranked, charge, np.nan)
-
-    def without_progress(self) -> "Maxima":
-        return replace(self, problem=replace(self.problem, on_pass=lambda: None))
+        return self.is_ranked & (totals[:, 0] > 0), xp.where(self.is_ranked, charge, np.nan)

@@ -1,173 +1,266 @@
-"""Some members of a batch, as a problem for the engine.
+"""Some members of a batch, as a problem for the engine. Every problem is made here.
 
-Three sets of coordinates meet here. β is the user's, on the link scale. θ = Rβ goes with the whitened designs. The
-solver moves φ, which spans a member's free coordinates: β = held + Tφ.
+Three sets of coordinates meet. β is the user's, on the link scale. θ = Rβ goes with the whitened designs. The solver
+moves φ, which spans a member's free coordinates: β = held + Tφ.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlik.data.binding import Inputs
+from jaxlik.data.copies import opened
+from jaxlik.data.dataset import Part
 from jaxlik.engine import linalg
+from jaxlik.engine.arrays import Array, as_run, namespace, put, take
+from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.passes.problem import Members, Problem
-from jaxlik.engine.passes.rows import Rows, Sample, Tiling
-from jaxlik.engine.passes.whiten import orthonormalise, pseudo_invert, whitened
-from jaxlik.engine.runtime.backend import take
-from jaxlik.engine.runtime.memory import require_memory
-from jaxlik.errors import InputError
-from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.streaming import streamed_rows
+from jaxlik.engine.passes.rows import Rows, Transforms, cut_grid
+from jaxlik.engine.passes.tiling import Tiling
+from jaxlik.engine.passes.whiten import orthonormalise, whitened
+from jaxlik.engine.runtime.backend import Packed
+from jaxlik.engine.runtime.processes import add_up
+from jaxlik.fitting.batch import Batch, Redrawn
+from jaxlik.fitting.layout import Layout, Reading
+
+_SHARE = 4096  # rows, which are enough to whiten a long design
 
 
 class Coordinates(NamedTuple):
     """Between β and φ. Leading axes are m or 1, and None stands for the identity or zero."""
 
-    forward: Any  # T
-    backward: Any  # U, the inverse of T on the free coordinates
-    held: Any
-    is_active: np.ndarray  # (m or 1, P) the coordinates that a member is to estimate
-    is_free: np.ndarray  # those of them that its designs identify, and that the density uses
+    forward: Array  # T
+    backward: Array  # U, the inverse of T on the free coordinates
+    held: Array
+    is_active: Array  # (m or 1, P) the coordinates that a member is to estimate
+    is_free: Array  # those of them that its designs identify, and that the density uses
 
-    def beta(self, phi: np.ndarray) -> np.ndarray:
+    def beta(self, phi: Array) -> Array:
         beta = linalg.apply(self.forward, phi)
         return beta if self.held is None else beta + self.held
 
-    def phi(self, beta: np.ndarray) -> np.ndarray:
-        return linalg.apply(self.backward, np.where(self.is_active, beta, 0.0)) * self.is_free
+    def phi(self, beta: Array) -> Array:
+        return linalg.apply(self.backward, namespace(beta).where(self.is_active, beta, 0.0)) * self.is_free
 
 
 @dataclass(frozen=True)
-class _InBeta:
+class InBeta:
     """A penalty on β as one on φ."""
 
     function: Callable[..., Any]
 
-    def __call__(self, phi: Any, forward: Any, held: Any, *arguments: Any) -> Any:
+    def __call__(self, phi: Array, forward: Array, held: Array, *arguments: Array) -> Array:
         beta = phi if forward is None else forward @ phi
         return self.function(beta if held is None else beta + held, *arguments)
 
 
-@dataclass(frozen=True, eq=False)
-class Ground:
-    """The rows of some sources, tiled and whitened."""
+class Whitening(NamedTuple):
+    triangles: list[Array]  # each design's R, (sources or 1, p, p)
+    upper: Array = None  # R for all of β, (sources or 1, P, P); None without designs
 
-    layout: Layout
+
+@dataclass(frozen=True, eq=False)
+class TiledData:
+    """The rows of some sources, checked and cut into tiles. Of rows that stay in their files, `inputs` is a sample."""
+
+    batch: Batch  # that they were cut for, as a part of it
     sources: np.ndarray
     inputs: Inputs
-    sample: Sample
     rows: Rows
-    triangles: list[np.ndarray]  # each design's R, (sources or 1, p, p)
+    whitening: Whitening
+    coupled: Packed  # (P,): the coordinates of θ that depend on later ones of β
 
     @classmethod
-    def of(cls, batch: Batch, tiling: Tiling, is_ragged: bool) -> "Ground":
-        """With `redraw`, each member is a source of its own. Of rows that stay in their files, `inputs` is a sample."""
-        layout, binding = batch.layout, batch.layout.binding
-        is_own = batch.redraw is not None
-        sources = batch.source if is_own or (np.diff(batch.source) > 0).all() else np.unique(batch.source)
+    def of(
+        cls, part: Batch, whole: Batch | None = None, *, whitens: bool = True, leading: Sequence[Array] = ()
+    ) -> "TiledData":
+        """For some members of a `whole` batch. `leading` are more columns, (m or 1, n, ...).
+
+        With those, or with redrawn data, each member is a source of its own.
+        """
+        whole, layout, backend = whole or part, part.layout, part.backend
+        binding, source, dataset = layout.binding, part.source, part.dataset
+        is_own = part.redrawn is not None or len(leading) > 0
+        sources = source if is_own or (source[1:] > source[:-1]).all() else np.flatnonzero(np.bincount(source))
         reader = binding if is_own or binding.sample is None else binding.sample
-        inputs = reader.inputs(sources, is_ragged, layout.traced.products.values(), layout.traced.ranges)
-        inputs = _redrawn(batch, inputs) if is_own else inputs
-        sample = layout.sample(inputs)
+        inputs = layout.inputs(reader, sources, whole.is_ragged, backend)
+        inputs = inputs if part.redrawn is None else _with_redrawn(part, inputs)
+        clusters = 0 if dataset.cluster is None else len(dataset.cluster_labels.levels)  # type: ignore[union-attr, arg-type]
+        if clusters and dataset.is_grouped:
+            clusters = int(np.asarray(dataset.cluster)[inputs.part.rows].max(initial=0)) + 1
+        plan = Rows.plan(dataset.lengths[as_run(sources)], whole.tiling, whole.is_ragged, clusters)
+        masks = None if not whitens else part.keep is not None and len(part) > 8
+        settings = layout.reading, layout.likelihood, masks, part.penalty is not None
         if reader is binding:
-            arrays = [*sample.columns, *(column for design in sample.designs for column in design)]
-            require_memory(8.0 * sum(one.size for one in arrays), "A copy of the data")
-            rows, triangles = whitened(sample, tiling, is_masked=batch.keep is not None and len(batch) > 8)
+            total, own = whole.row_numbers
+            cells = inputs.part.length * (total + own * (not whole.is_ragged) * (len(sources) - 1))
+            backend.require_memory(8.0 * cells, "A copy of the data")
+            rows, *rest = backend.run(_tiled, *settings, plan, inputs, leading, static=4)
         else:
-            rows, triangles = streamed_rows(layout, sample, tiling, batch.backend)
-        if batch.penalty is not None:
-            # A penalty can identify an aliased column, so it keeps a coordinate of its own.
-            triangles = [_invertible(triangle) for triangle in triangles]
-        return cls(layout, sources, inputs, sample, rows.placed(batch.backend), triangles)
+            rows, *rest = _tiled(*settings, plan, inputs, (), partial(_Streamed, layout, inputs, whole.tiling))
+            inputs = replace(inputs, sizes=np.array([dataset.size]))  # type: ignore[attr-defined]
+        return cls(whole, sources, inputs, replace(rows, lengths=plan.lengths), *rest)
 
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        """(sources,) n."""
-        binding: Any = self.layout.binding
-        return self.inputs.part.sizes if binding.sample is None else np.array([binding.dataset.size])
+    def serves(self, part: Batch) -> bool:
+        return part.redrawn is None and len(self.sources) == 1 and bool((part.source == self.sources[0]).all())
 
-    def serves(self, batch: Batch) -> bool:
-        return batch.redraw is None and len(self.sources) == 1 and bool((batch.source == self.sources[0]).all())
-
-    def source_of(self, batch: Batch) -> np.ndarray:
+    def source_of(self, part: Batch) -> np.ndarray:
         """(m,): each member's position among these sources."""
-        if len(self.sources) == len(batch) and np.array_equal(self.sources, batch.source):
-            return np.arange(len(batch))
-        return np.searchsorted(self.sources, batch.source)
+        if part.source is self.sources or np.array_equal(self.sources, part.source):
+            return np.arange(len(part))
+        return np.searchsorted(self.sources, part.source)
 
-    @cached_property
-    def upper(self) -> np.ndarray | None:
-        """R, (sources or 1, P, P); None without designs."""
-        if not self.triangles:
-            return None
-        likelihood = self.layout.likelihood
-        upper = np.tile(np.eye(likelihood.size), (max(map(len, self.triangles)), 1, 1))
-        for design, start, stop in likelihood.locals:
-            if design is not None:
-                upper[:, start:stop, start:stop] = self.triangles[design]
-        return upper
+    def problem(self, part: Batch) -> Problem:
+        """With φ = θ, all of it free, and any penalty on that."""
+        layout, penalty = part.layout, part.penalty
+        members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
+        members = members if penalty is None else members._replace(penalty=penalty.arguments)
+        parts = members, part.backend, penalty and penalty.function, self.batch.is_large
+        return Problem(layout.likelihood, self.rows, self.source_of(part), *parts)
 
     @cached_property
     def is_absent(self) -> np.ndarray:
         """(sources or 1, P): the coefficients of levels that a source lacks."""
-        is_absent = np.zeros((1, self.layout.size), bool)
+        layout = self.batch.layout
+        is_absent = np.zeros((1, layout.size), bool)
         for (design, factor), is_present in self.inputs.present.items():
             lacking = design.lacking(factor, is_present)
-            for name in (name for name, one in self.layout.binding.designs.items() if one is design):
-                is_absent = is_absent | self.layout.columns_to_coordinates(name, lacking)
+            for name in (name for name, one in layout.binding.designs.items() if one is design):
+                is_absent = is_absent | layout.columns_to_coordinates(name, lacking)
         return is_absent
 
-    def pose(self, batch: Batch, is_large: bool) -> tuple[Problem, Coordinates]:
-        layout, source = batch.layout, self.source_of(batch)
-        upper, is_absent = take((self.upper, self.is_absent), source)
-        is_kept = np.ones((1, layout.size), bool) if batch.keep is None else batch.keep
-        is_active = is_free = is_kept & ~is_absent
-        held = None if batch.held is None else np.where(is_kept | is_absent, 0.0, batch.held)
-        basis, forward = None, None
-        backward: Any = upper
-        if upper is not None:
-            # Dropping a coordinate of β drops the same one of θ, if that row of R has only its diagonal.
-            dropped = np.flatnonzero(~is_active.all(axis=0))
-            if (upper[:, dropped] * (1 - np.eye(layout.size)[dropped])).any():
-                wanted = np.broadcast_to(is_active, (max(len(upper), len(is_active)), layout.size))
-                basis, backward = orthonormalise(upper, wanted)
-            forward, is_free = pseudo_invert(backward), is_active & (linalg.diagonal(backward) != 0)
-        if layout.traced.unused and batch.penalty is None:
-            is_free = is_free.copy()
-            for name in layout.traced.unused:
-                is_free[:, layout.slices[name]] = False
-        origin = (
-            None
-            if held is None
-            else linalg.apply(upper, held if upper is None else np.broadcast_to(held, (len(batch), layout.size)))
+    def is_active(self, part: Batch, source: np.ndarray) -> np.ndarray:
+        """(m or 1, P): the coordinates that members on these of the sources are to estimate."""
+        return ~take(self.is_absent, source) & (True if part.keep is None else part.keep)
+
+    def pose(
+        self, part: Batch, source: np.ndarray, starts: Any = None, *, on_host: bool = False
+    ) -> tuple[Problem, Coordinates, Array]:
+        """The problem in φ for members that read these of the sources; and the φ of each of some `starts`, (C, m, P)."""
+        layout, backend, penalty = part.layout, part.backend, part.penalty
+        is_active = is_used = self.is_active(part, source)
+        for name in layout.traced.unused if penalty is None else ():
+            is_used = is_used & ~layout.columns_to_coordinates(name, np.ones(layout.widths[name], bool))
+        held = None
+        if part.keep is not None and part.start is not None:
+            held = np.where(part.keep | take(self.is_absent, source), 0.0, part.start)
+        # Dropping a coordinate of β drops the same one of θ, unless that is coupled to others.
+        is_dropped = ~is_active.all(axis=0)
+        needs_basis = bool(self.whitening.triangles and is_dropped.any() and self.coupled.read()[is_dropped].any())
+        members = Members(
+            is_used, layout.constants(part.constants), penalty=() if penalty is None else penalty.arguments
         )
-        arguments = () if batch.penalty is None else (forward, held, *batch.penalty.arguments)
-        members = Members(np.asfortranarray(is_free), layout.constants(batch.constants), basis, origin, arguments)
-        penalty = None if batch.penalty is None else _InBeta(batch.penalty.function)
-        problem = Problem(layout.likelihood, self.rows, source, members, batch.backend, penalty, is_large)
-        return problem, Coordinates(forward, backward, held, is_active, is_free)
+        is_in_order = len(source) == len(self.sources) and isinstance(as_run(source), slice)
+        arguments = None if is_in_order else source, self.whitening.upper, members, is_active, held, starts
+        settings = len(source), needs_basis, penalty is not None
+        found = (backend.fetch if on_host else backend.run)(_posed, *settings, *arguments, static=3)
+        parts = backend, penalty and InBeta(penalty.function), self.batch.is_large
+        return Problem(layout.likelihood, self.rows, *found[:2], *parts), *found[2:]
 
 
-def _redrawn(batch: Batch, inputs: Inputs) -> Inputs:
-    assert batch.redraw is not None and batch.ids is not None
-    part, (count, response) = inputs.part, batch.redraw(batch.ids, int(batch.lengths.max()))
-    if count is not None:
-        count = part.from_dense(count) * (1.0 if part.count is None else part.count)
-        inputs = inputs._replace(part=replace(part, count=count))
-    if response is not None:
-        name = batch.layout.model.response
-        if inputs.columns[name].dtype.kind != "f" and (response % 1 > 0).any():
-            raise InputError("The response is stored as integers, which its simulated values are not. Make it float.")
-        response = part.from_dense(np.asarray(response, inputs.columns[name].dtype))
-        inputs = inputs._replace(columns=inputs.columns | {name: response})
-    return inputs
+def _posed(
+    count: int,
+    needs_basis: bool,
+    has_penalty: bool,
+    source: Array,
+    upper: Array,
+    members: Members,
+    is_active: Array,
+    held: Array,
+    starts: Any,
+) -> tuple[Array, Members, Coordinates, Array]:
+    xp, is_free, basis, forward = namespace(is_active), members.free, None, None
+    source = xp.arange(count) if source is None else source
+    backward = upper = take(upper, source)
+    if needs_basis:
+        basis, backward = orthonormalise(
+            upper, xp.broadcast_to(is_active, (max(len(upper), len(is_active)), is_free.shape[1]))
+        )
+    if upper is not None:
+        forward, is_free = linalg.pseudo_invert(backward), is_free & (linalg.diagonal(backward) != 0)
+    origin = None if held is None else linalg.apply(upper, xp.broadcast_to(held, (count, held.shape[1])))
+    penalty = (forward, held, *members.penalty) if has_penalty else ()
+    members = Members(np.asfortranarray(is_free) if xp is np else is_free, members.constants, basis, origin, penalty)
+    coordinates = Coordinates(forward, backward, held, is_active, is_free)
+    return source, members, coordinates, starts and starts.candidates(source, members, coordinates)
 
 
-def _invertible(triangle: np.ndarray) -> np.ndarray:
-    norms = np.sqrt((triangle**2).sum(axis=1))
-    filler = np.where(linalg.diagonal(triangle) != 0, 0.0, np.where(norms > 0, norms, 1.0))
+def _tiled(
+    reading: Reading,
+    likelihood: Likelihood,
+    masks: bool | None,
+    has_penalty: bool,
+    plan: Rows,
+    inputs: Inputs,
+    leading: Sequence[Array],
+    stream: Callable[[Transforms], Any] | None = None,
+) -> tuple[Rows, Whitening, Packed]:
+    """`masks` says whether members will mask the designs' columns, and is None if they are not to be whitened."""
+    inputs = opened(inputs)
+    sample, part, share = reading.sample(inputs, leading), inputs.part, None
+    xp, step = namespace(sample.count), part.length // max([_SHARE, *(64 * len(x) for x in sample.designs)])
+    cut = partial(plan.filled, sample, part.lengths)
+    if stream is not None:
+        share, pilot = cut(), cut
+        cut = lambda matrices: replace(plan, slabs=stream(matrices), combine=add_up, pilot=pilot(matrices))  # type: ignore[assignment]
+    elif xp is np and step >= 3 and sample.designs and masks is False and not part.is_ragged:
+        share = replace(plan, slabs=cut_grid(some := sample.every(step | 1), some.count.shape[1]))
+    if masks is None or not sample.designs:
+        return cut(()), Whitening([]), Packed.of(None)
+    rows, triangles = whitened(cut, len(sample.designs), share, is_masked=masks)
+    # A penalty can identify an aliased column, so it keeps a coordinate of its own.
+    triangles, identity = list(map(_invertible, triangles)) if has_penalty else triangles, np.eye(likelihood.size)
+    upper = xp.tile(identity, (max(map(len, triangles)), 1, 1))
+    for design, start, stop in likelihood.locals:
+        if design is not None:
+            upper = put(upper, np.s_[:, start:stop, start:stop], triangles[design])
+    return rows, Whitening(triangles, upper), Packed.of(((upper != 0) & (identity == 0)).any(axis=(0, 2)))
+
+
+def _invertible(triangle: Array) -> Array:
+    xp = namespace(triangle)
+    norms = xp.sqrt((triangle**2).sum(axis=1))
+    filler = xp.where(linalg.diagonal(triangle) != 0, 0.0, xp.where(norms > 0, norms, 1.0))
     return triangle + filler[:, None, :] * np.eye(triangle.shape[1])
+
+
+def _with_redrawn(batch: Batch, inputs: Inputs) -> Inputs:
+    name = batch.layout.model.response
+    dtype = batch.layout.binding.row_types[name][1]
+    count, response, sizes = batch.backend.run(_redrawn, dtype, inputs.part, batch.redrawn, static=1)
+    if response is not None:
+        return replace(inputs, columns=inputs.columns | {name: response})
+    return replace(inputs, part=replace(inputs.part, count=count), sizes=sizes.read())
+
+
+def _redrawn(dtype: np.dtype, part: Part, redrawn: Redrawn) -> tuple[Array, Array, Any]:
+    part = opened(part)
+    if redrawn.count is None:
+        return None, part.from_dense(redrawn.response.astype(dtype, copy=False)), None
+    count = part.from_dense(redrawn.count) if part.count is None else part.from_dense(redrawn.count) * part.count
+    return count, None, Packed.of(part.total(count))
+
+
+@dataclass(frozen=True, eq=False)
+class _Streamed:
+    """The slabs of data that are read from their files again for each pass."""
+
+    layout: Layout
+    sample: Inputs
+    tiling: Tiling
+    transforms: Transforms
+
+    def _cut(self, inputs: Inputs) -> list[Tile]:
+        return cut_grid(self.layout.reading.sample(inputs), self.tiling.rows, self.transforms)
+
+    def __iter__(self) -> Iterator[Tile]:
+        binding, is_empty = self.layout.binding, True
+        stream: Any = binding.dataset
+        for block in stream.blocks(sum(map(len, self.layout.reading.sample(self.sample).designs)), self.tiling.rows):
+            bound, is_empty = replace(binding, dataset=block, shared={}, sample=None), False
+            yield from self._cut(self.layout.inputs(bound, np.zeros(1, int), False))
+        if is_empty:  # a process without rows still has sums to report
+            yield self._cut(self.sample)[0]._replace(count=np.zeros((1, self.tiling.rows)))

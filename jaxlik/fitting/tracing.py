@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from jaxlik.data.tables import widened
+from jaxlik.engine.arrays import widened
 from jaxlik.engine.trace.indices import index_ranges
 from jaxlik.engine.trace.program import Array, Program, equations, flatten
 from jaxlik.engine.trace.rewrite import improved, linear_predictors

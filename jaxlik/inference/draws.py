@@ -3,7 +3,11 @@
 A replicate's draws are then the same whichever others it is computed with.
 """
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+
+from jaxlik.engine.arrays import Array, namespace, owners
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SPARSE = 100  # with more copies than this for each row, drawing the copies one by one costs more than binomials
@@ -27,9 +31,10 @@ def streams(seed: int, *labels: np.ndarray) -> np.ndarray:
     return mixed(state)
 
 
-def bits(stream: np.ndarray, length: int) -> np.ndarray:
+def bits(stream: Array, length: int) -> Array:
     """(m, length) int64, 0 or above."""
-    return (mixed(stream[:, None] + np.arange(length, dtype=np.uint64) * _GOLDEN) >> np.uint64(11)).view(np.int64)
+    positions = namespace(stream).arange(length, dtype=np.uint64)
+    return (mixed(stream[:, None] + positions * _GOLDEN) >> np.uint64(11)).view(np.int64)
 
 
 def uniform(stream: np.ndarray, length: int) -> np.ndarray:
@@ -37,8 +42,17 @@ def uniform(stream: np.ndarray, length: int) -> np.ndarray:
     return (bits(stream, length) | 1) * 2.0**-53
 
 
-def resampled(stream: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """(m, n): how often each unit is drawn, with replacement, from a pool that has `copies`, (m or 1, n), of each."""
+def resampled(stream: Array, copies: Array) -> Array:
+    """(m, n): how often each unit is drawn, with replacement, from a pool that has `copies`, (m or 1, n), of each.
+
+    Within a program, there must be at most one copy of each.
+    """
+    if namespace(stream) is jnp:
+        ends, units = jnp.cumsum(copies > 0, axis=1), copies.shape[1]
+        picks = (uniform(stream, units) * ends[:, -1:]).astype(int)
+        picks = owners(ends[0], picks) if len(ends) == 1 else jax.vmap(owners)(ends, picks)
+        where = jnp.arange(len(stream))[:, None], jnp.where(jnp.arange(units) < ends[:, -1:], picks, units)
+        return jnp.zeros(picks.shape, np.int32).at[where].add(1).astype(float)  # whole numbers add up in any order
     is_sparse = copies.sum(axis=1) > _SPARSE * (copies > 0).sum(axis=1)
     if not is_sparse.any() or is_sparse.all():
         return (_by_binomials if is_sparse.any() else _one_by_one)(stream, copies)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from jaxlik.engine import linalg
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array
 from jaxlik.engine.passes.derivatives import Terms, matmul
 from jaxlik.inference.meat import whitener
 

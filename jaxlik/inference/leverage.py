@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import entrywise, linalg
+from jaxlik.engine.arrays import Array, namespace
 from jaxlik.engine.entrywise import Matrix
-from jaxlik.engine.linalg import Array, namespace, transpose
+from jaxlik.engine.linalg import transpose
 from jaxlik.engine.passes.derivatives import Terms, matmul
 from jaxlik.engine.passes.likelihood import Likelihood
 from jaxlik.engine.special.vectorised import together
@@ -120,8 +121,8 @@ def cluster_bounds(terms: Terms, covariance: Array) -> Array:
     return jnp.maximum(of_rows(terms, covariance)[0], 0.0) * terms.tile.count
 
 
-def leverage_bound(likelihood: Likelihood, peak: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+def leverage_bound(likelihood: Likelihood, peak: Array, covariance: Array) -> Array:
     """(m,): at least the largest leverage of any row, from `Sums.peak` and H⁻¹ in θ."""
-    blocks = [np.abs(covariance[:, start:stop, start:stop]) for _, start, stop in likelihood.locals]
-    reach = np.sqrt(np.stack([block.sum(axis=2).max(axis=1) for block in blocks], axis=1))
+    blocks = [abs(covariance[:, start:stop, start:stop]) for _, start, stop in likelihood.locals]
+    reach = namespace(peak).stack([block.sum(axis=2).max(axis=1) for block in blocks], axis=1) ** 0.5
     return (peak * linalg.outer(reach, reach)).sum(axis=(1, 2))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxlik.engine.linalg import Array, equilibrate, namespace, transpose
+from jaxlik.engine.arrays import Array, namespace
+from jaxlik.engine.linalg import equilibrate, transpose
 
 
 def independent_parts(values: Array, count: Array, cluster: np.ndarray | None, lags: int | None) -> Array:
@@ -44,18 +45,6 @@ def _by_cluster(values: np.ndarray, cluster: np.ndarray) -> np.ndarray:
     cells = ((np.arange(members)[:, None] * width + cluster) * size)[..., None] + np.arange(size)
     flat = np.broadcast_to(values, (members, *values.shape[1:])).ravel()
     return np.bincount(cells.ravel(), flat, members * width * size).reshape(members, width, *values.shape[2:])
-
-
-def clustered(scores: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """G/(G − 1) Σ s sᵀ, from the (m, ·, P) summed scores of each member's G `clusters`, padded with zeros."""
-    parts = cluster_parts(scores, clusters)
-    return transpose(parts) @ parts
-
-
-def newey_west(scores: np.ndarray, lags: int) -> np.ndarray:
-    """Newey and West's (1987) estimate with Bartlett weights, from (m, n, P) scores in time order."""
-    parts = independent_parts(scores, np.ones((1, scores.shape[1])), None, lags)
-    return transpose(parts) @ parts
 
 
 def whitener(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

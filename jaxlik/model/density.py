@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, namespace
 from jaxlik.errors import InputError, did_you_mean
 
 Function = Callable[..., Any]

@@ -14,7 +14,7 @@ import jax.scipy.special
 import numpy as np
 import scipy.special
 
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, namespace
 
 Shape = tuple[int, ...]
 

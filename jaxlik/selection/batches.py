@@ -10,13 +10,14 @@ import numpy as np
 
 from jaxlik.data.binding import Binding
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.runtime.backend import take
+from jaxlik.engine.arrays import take
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.solve import Outcome, Solution
+from jaxlik.fitting.outcome import Outcome
+from jaxlik.fitting.solve import Solution
 from jaxlik.model.model import Model
 from jaxlik.selection.candidates.sets import MOST_CANDIDATES, Choices
 
@@ -92,19 +93,19 @@ class CandidateBatch:
     def own(self, members: np.ndarray, bind: Callable[[Model], Binding] | None = None) -> Solution:
         """Some members that are all one candidate, as if it had been fitted alone. `bind` learns its design."""
         found = self.solution if len(members) == len(self.batch) else self.solution.take(members)
-        batch, model = replace(found.batch, pinned=None, is_selected=True), found.batch.layout.model
+        batch, model = replace(found.batch, pinned=None), found.batch.layout.model
         for axis, pick in zip(self.axes, self.picks):
             # A penalty is a function of the full model's parameters, so its subsets keep their zeros.
             if axis.edit is not None and (axis.keep is None or batch.penalty is None):
                 model = axis.edit(model, pick[self.candidate[members[0]]])
         if model is batch.layout.model:
-            return replace(found, batch=batch)
+            return replace(found, batch=batch, is_selected=True, kept=list(found.kept or ()))
         layout = Layout(Binding.of(model, batch.dataset) if bind is None else bind(model))
         columns = [batch.layout.names.index(name) for name in layout.names]
         outcome = Outcome(*(one if one.ndim == 1 else one[:, columns] for one in found.outcome))
         keep = self.is_kept(members[:1])[:, columns]
         batch = replace(batch, layout=layout, keep=None if keep.all() else keep, constants={}, init={}, start=None)
-        return replace(found, batch=batch, outcome=outcome, kept=None)
+        return Solution(batch, outcome, found.faults, is_selected=True)
 
 
 @dataclass(frozen=True, eq=False)

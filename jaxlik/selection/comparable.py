@@ -39,4 +39,4 @@ def _is_same(one: Binding, argument: str, other: Binding, counterpart: str) -> b
     encoders = one.columns[argument], other.columns[counterpart]
     if any(name in one.dataset.over for encoder in encoders for name in encoder.variables):
         return False
-    return np.array_equal(one.encoded(encoders[0]).arrays[0], other.encoded(encoders[1]).arrays[0])
+    return np.array_equal(one.values(encoders[0]), other.values(encoders[1]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
-from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.batch import Batch, Effort
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.meat import independent_parts
@@ -56,7 +56,7 @@ def losses_of(batch: Batch, beta: np.ndarray) -> Iterator[tuple[np.ndarray, Loss
     need_memory(batch, "Comparing losses row by row")
     query = Query(batch.layout.model.density.logpdf)
     # One tile for all the blocks means one compiled pass.
-    batch = replace(batch, starts=1, penalty=None)
+    batch = replace(batch, effort=Effort())
     batch = replace(batch, pinned=batch.tiling)
     for index in blocks(batch.lengths):
         logpdf = evaluate(batch.take(index), query, np.nan_to_num(beta[index]))

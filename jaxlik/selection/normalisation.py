@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.runtime.backend import padded
+from jaxlik.engine.arrays import padded
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
@@ -87,7 +87,7 @@ def _check(solution: Solution) -> DensityCheck:
     # At an edge a plainly written density may have lost its digits, so interior maxima come first.
     members = np.flatnonzero(status == status.min())
     members = members[np.linspace(0, len(members) - 1, _PROBES).astype(int)]
-    batch, density = replace(solution.batch.take(members), pinned=None, starts=1), uncensored(model.density)
+    batch, density = replace(solution.batch.take(members), pinned=None), uncensored(model.density)
     support, beta = density.domain, np.nan_to_num(solution.outcome.beta[members])
     assert support is not None
     if (levels := batch.layout.binding.columns[model.response].levels) is not None:

@@ -43,7 +43,9 @@ class SelectionProblem:
     @classmethod
     def of(cls, candidates: Any, data: Any, options: Options, by: Any = None, over: Any = None) -> "SelectionProblem":
         sets = named_sets(candidates)
-        models, dataset = prepare([one.model for one in sets.values()], data, options.sampling(by, over))
+        models, dataset = prepare(
+            [one.model for one in sets.values()], data, options.sampling(by, over), options.backend
+        )
         if dataset.over and dataset.keys is not None and len(set(dataset.keys.tolist())) < len(dataset.keys):
             raise InputError("The index of a table in over gives the keys of the winners, so its labels must differ.")
         if options.init is not None and not isinstance(options.init, Mapping):

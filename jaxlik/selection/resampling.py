@@ -10,6 +10,7 @@ from jaxlik.data.binding import Binding
 from jaxlik.data.dataset import Dataset
 from jaxlik.data.encoders import Encoded
 from jaxlik.data.tables import Column
+from jaxlik.engine.arrays import members_of
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.inference import draws
@@ -183,7 +184,7 @@ class Resample:
 
     def bound(self, binding: Binding) -> Binding:
         shared = {
-            encoder: Encoded([one[self.rows] for one in arrays], {name: one[self.rows] for name, one in codes.items()})
+            encoder: Encoded(members_of(arrays, self.rows), members_of(dict(codes), self.rows))
             for encoder, (arrays, codes) in binding.shared.items()
         }
         return replace(binding, dataset=self.dataset, shared=shared)

@@ -36,7 +36,9 @@ def frequencies(problem: SelectionProblem, ranking: Ranking, count: int, seed: i
                 if ties_copies and piece.count is None:
                     piece = piece._replace(cluster=np.unique(piece.rows, return_inverse=True)[1])
                 elif criterion.name == "cv" and dataset.cluster is not None:
-                    piece = piece._replace(cluster=np.unique(dataset.cluster[piece.rows], return_inverse=True)[1])
+                    piece = piece._replace(
+                        cluster=np.unique(np.asarray(dataset.cluster)[piece.rows], return_inverse=True)[1]
+                    )
                 yield (piece,)
 
     with Progress(int(members.sum()) * count, "Resampling") as progress:

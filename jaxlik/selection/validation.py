@@ -43,12 +43,12 @@ def held_out_losses(batches: Sequence[CandidateBatch], folds: int, seed: int) ->
                 if not len(index):
                     continue
                 member = usable[index]
-                batch = replace(candidates.batch.take(member), starts=1, checks_leverage=False, pinned=None)
-                outcome = candidates.solution.outcome
+                batch, outcome = candidates.batch.take(member), candidates.solution.outcome
+                batch = replace(batch, checks_leverage=False, pinned=None)
                 if batch.layout.size and not outcome.at_edge[member].any():
+                    batch = replace(batch, start=outcome.beta[member], effort=batch.effort._replace(starts=1))
+                elif batch.effort.starts > 1:
                     batch = replace(batch, start=outcome.beta[member])
-                elif candidates.batch.starts > 1:
-                    batch = replace(batch, start=outcome.beta[member], starts=candidates.batch.starts)
                 found = solve(training.moved(batch, piece), progress, keep=False).outcome
                 np.add.at(total, member[found.status == Status.INVALID], np.nan)
                 for some, losses in losses_of(test.moved(batch, piece), found.beta):

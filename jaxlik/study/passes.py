@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.data.dataset import Dataset
-from jaxlik.engine.passes.problem import Members, Problem
-from jaxlik.engine.passes.rows import Rows
 from jaxlik.engine.passes.sums import Order
-from jaxlik.fitting.batch import Batch, computing
+from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.layout import Layout
+from jaxlik.fitting.objective import TiledData
 
 
 def rebound(batch: Batch, dataset: Dataset) -> Batch:
@@ -40,18 +39,18 @@ class Losses:
     """The tiled rows of a `rebound` batch."""
 
     def __init__(self, batch: Batch) -> None:
-        layout, sources = replace(batch.layout, is_fast=False), np.arange(len(batch.dataset.lengths))
-        self._shape, self._n = (len(sources), len(batch) // len(sources)), int(batch.lengths[0])
-        with computing(batch.backend):
-            sample = layout.sample(layout.binding.inputs(sources, batch.is_ragged))
-            rows = Rows.of(sample, batch.tiling).placed(batch.backend)
-            members = Members(np.ones((1, layout.size), bool), layout.constants(batch.constants))
-            self._problem = Problem(layout.likelihood, rows, batch.source, members, batch.backend, is_large=True)
+        batch, sources = (
+            replace(batch, layout=replace(batch.layout, is_fast=False), penalty=None),
+            len(batch.dataset.lengths),
+        )
+        self._shape, self._n = (sources, len(batch) // sources), int(batch.lengths[0])
+        with batch.backend.computing():
+            self._problem = replace(TiledData.of(batch, whitens=False).problem(batch), is_large=True)
 
     def _means(self, beta: np.ndarray, order: Order, shift: int = 0) -> list[np.ndarray]:
         problem = replace(self._problem, source=(self._problem.source + shift) % self._shape[0])
         beta = np.broadcast_to(beta, (*self._shape, beta.shape[-1])).reshape(len(problem), beta.shape[-1])
-        with computing(problem.backend):
+        with problem.backend.computing():
             sums = problem.sums(beta, order)
         return [one.reshape(self._shape + one.shape[1:]) / self._n for one in sums if one is not None]
 

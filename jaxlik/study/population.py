@@ -43,7 +43,7 @@ class Limit:
 
     @property
     def target(self) -> np.ndarray:
-        return self.layout.reported(self.beta)
+        return self.layout.links.reported(self.beta)
 
     def sandwich(self, meat: str = "K") -> tuple[np.ndarray, np.ndarray]:
         """Each fold's tr(J⁻¹K), and the diagonal of its J⁻¹KJ⁻¹."""
@@ -102,15 +102,17 @@ def _limit(candidates: CandidateBatch, datasets: list[Dataset], unit: int, *, is
     matrices = {"J": losses.around(own).information, **_score_variances(batches, flat, unit)}
     if is_fixed:
         matrices["K"] = matrices["K_c"]
-    found = {"loss": folds.loss, "estimate": layout.reported(flat).reshape(own.shape)}
+    found = {"loss": folds.loss, "estimate": layout.links.reported(flat).reshape(own.shape)}
     both = is_moving[:, :, None] & is_moving[:, None]
     with np.errstate(all="ignore"):
         for name, matrix in matrices.items():
             matrix = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0).reshape(len(flat), *both.shape[1:])
-            matrix = layout.slopes_to_reported(flat, layout.slopes_to_reported(flat, matrix).swapaxes(1, 2))
+            matrix = layout.links.slopes_to_reported(flat, layout.links.slopes_to_reported(flat, matrix).swapaxes(1, 2))
             found[name] = np.where(both, matrix.reshape(FOLDS, *both.shape), 0.0)
     candidates = replace(candidates, batch=replace(candidates.batch, checks_leverage=True), found=None)
-    return Limit(candidates, beta, outcome.is_active, is_moving, expansion, layout.to_reported(beta, inverse), found)
+    return Limit(
+        candidates, beta, outcome.is_active, is_moving, expansion, layout.links.to_reported(beta, inverse), found
+    )
 
 
 def _score_variances(batches: list[Batch], beta: np.ndarray, unit: int) -> dict[str, np.ndarray]:

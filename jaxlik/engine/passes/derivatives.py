@@ -44,7 +44,7 @@ def local_derivatives(likelihood: Likelihood) -> Program:
 
 
 @lru_cache(maxsize=256)
-def rough_derivatives(likelihood: Likelihood) -> Program:
+def pilot_derivatives(likelihood: Likelihood) -> Program:
     """The same with a value that is right only up to a constant."""
     return without_data_terms(local_derivatives(likelihood), len(likelihood.locals))
 
@@ -164,7 +164,7 @@ class Terms:
         """The value, each first derivative and minus each second derivative in the local values, all (m, T)."""
         likelihood, count = self.likelihood, len(self.likelihood.locals)
         is_rough = self.theta.dtype == np.float32
-        program = (rough_derivatives if is_rough else local_derivatives)(likelihood)
+        program = (pilot_derivatives if is_rough else local_derivatives)(likelihood)
         values = [self.predictor(one.design, self.theta[:, one.start : one.stop]) for one in likelihood.locals]
         results = [jnp.broadcast_to(one, self.shape) for one in _quickly(program, values + self.data, is_rough)]
         return results[0], results[1 : 1 + count], dict(zip(pairs(count), results[1 + count :]))

@@ -1,12 +1,17 @@
 """What the engine knows about a model, and the block of data that it sees at one time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from jaxlik.engine.trace.cost import calls_lapack, operations
 from jaxlik.engine.trace.program import Array, Program
+
+_COSTLY = 2**12  # numbers computed for one unit
 
 
 class Block(NamedTuple):
@@ -65,6 +70,15 @@ class Likelihood:
         """(P,): which coordinates are on a scale such as log or logit."""
         return np.array([flag for block in self.blocks for flag in block.saturates for _ in range(block.width)], bool)
 
+    @cached_property
+    def is_costly(self) -> bool:
+        """Whether a unit is so much work, as a series or a matrix is, that padding would cost more than compiling."""
+        return self.rowwise and operations(self.program) > _COSTLY
+
+    @cached_property
+    def calls_lapack(self) -> bool:
+        return calls_lapack(self.program)
+
 
 class Tile(NamedTuple):
     """T rows for each of m members. An array that the members share has a leading axis of 1."""
@@ -79,6 +93,11 @@ class Tile(NamedTuple):
     def mass(self) -> Array:
         """Each row's factor in the log-likelihood."""
         return self.count if self.weight is None else self.count * self.weight
+
+    def along_rows(self, function: Callable[..., Array], *others: "Tile") -> "Tile":
+        """`function(axis, array, ...)` of each array, with the axis on which its rows lie."""
+        axes = jax.tree.map(lambda _: 1, self)._replace(designs=(2,) * len(self.designs))
+        return jax.tree.map(function, axes, self, *others)
 
 
 class Sums(NamedTuple):

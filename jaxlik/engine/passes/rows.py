@@ -1,208 +1,190 @@
-"""Data cut into tiles of one shape, so that one compiled pass serves any number of members and rows.
+"""Data cut into tiles of one shape.
 
-A *source* is one data set: a group, or one row of `over`. Several members may read the same source.
+A *source* is one data set: a group, or one row of `over`. Several members may read the same source. A *slab* is one
+tile's worth of rows for all the sources.
 """
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array, aligned_empty, as_run, namespace, record, repeated, run_sums, size_class
 from jaxlik.engine.passes.likelihood import Tile
-from jaxlik.engine.runtime.backend import Backend, aligned_empty, padded, power_of_two, take_rows
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.runtime.threads import in_order
 from jaxlik.errors import InputError
 
-
-class Tiling(NamedTuple):
-    members: int
-    rows: int
-
-
-def _size_class(count: int, steps: int) -> int:
-    """`count` rounded up to one of `steps` sizes in each doubling."""
-    unit = max(power_of_two(count) // (2 * steps), 1)
-    return -(-count // unit) * unit
-
-
-def _whole_vectors(rows: int) -> int:
-    """A CPU takes the rows that do not fill a vector one at a time, which costs more than padding."""
-    unit = 4 if rows <= 4 else 8 if rows <= 24 else 16
-    return -(-rows // unit) * unit
-
-
-def grid_tiling(members: int, rows: int, elements: int, *, is_whole: bool = False) -> Tiling:
-    """The tile for members that all have `rows` rows. With `is_whole`, rows are neither cut nor padded."""
-    if is_whole:
-        length = rows
-    elif members * rows <= elements // 4:
-        # Small jobs share a few shapes, since compiling costs far more than padding.
-        length = max(_size_class(rows, 1 if rows <= 4096 else 2), 1024 // power_of_two(members), 16)
-    else:
-        longest = max(elements // power_of_two(members), 2 * math.isqrt(elements))
-        length = _whole_vectors(_size_class(-(-rows // -(-rows // longest)), 8))
-    most = max(elements // length, 1)
-    blocks = -(-members // most)
-    return Tiling(_size_class(-(-members // blocks), 1 if members * rows <= elements // 4 else 4), length)
-
-
-def group_tiling(lengths: np.ndarray, repeats: int, elements: int, overhead: float) -> Tiling:
-    """The tile that costs least for ragged groups, if each piece of a group costs `overhead` rows beyond its own."""
-    sizes, counts = np.unique(lengths, return_counts=True)
-    choices = np.array([_whole_vectors(base << shift) for shift in range(1, 12) for base in (2, 3)])
-    choices = choices[choices <= max(elements // 8, 4)]
-    pieces = np.maximum(-(-sizes // choices[:, None]), 1) @ counts
-    best = np.argmin(pieces * (choices + overhead))
-    length = int(choices[best])
-    return Tiling(min(power_of_two(int(pieces[best]) * repeats), power_of_two(elements // length + 1) // 2), length)
+Transforms = Sequence[Array | None]  # for each design, a matrix that multiplies it
 
 
 class Sample(NamedTuple):
     """Data before tiling. Arrays are (sources or 1, N, ...); ragged sources lie end to end in one row of (1, N)."""
 
-    columns: Sequence[np.ndarray]
-    designs: Sequence[Sequence[np.ndarray]]  # each is a list of its columns
-    count: Any  # (sources or 1, N), or None if every row counts once
-    weight: np.ndarray | None
-    cluster: np.ndarray | None
-    lengths: np.ndarray  # (sources,)
-    is_ragged: bool = False
+    columns: Sequence[Array]
+    designs: Sequence[Sequence[Array]]  # each is a list of its columns
+    count: Array  # how often each row occurs, as floats; or True throughout, if each does once
+    weight: Array | None
+    cluster: Array | None
 
     def every(self, step: int) -> "Sample":
         """Evenly spaced rows of sources that are not ragged."""
-        spaced = jax.tree.map(lambda array: array[:, ::step], self._replace(lengths=None, is_ragged=None))  # type: ignore[arg-type]
-        return spaced._replace(lengths=-(-self.lengths // step), is_ragged=False)
+        return jax.tree.map(lambda array: array[:, ::step], self)
 
 
-@dataclass(frozen=True, eq=False)
+@record(static="tiling is_ragged capacity entries clusters", host="lengths combine pilot")
 class Rows:
-    """Every source has one entry in each slab, or, if they are ragged, a run of entries (pieces) in the only slab."""
+    """Every source has one entry in each slab, or, if they are ragged, a run of entries (pieces) in the only slab.
 
-    slabs: Iterable[Tile]
-    lengths: np.ndarray  # (sources,) rows, counted or not
+    On the host, `slabs` is a list of tiles, or reads them afresh. On a device it is one tile with a first axis of slabs.
+    """
+
+    slabs: Any
     tiling: Tiling
-    first: np.ndarray | None = None  # (sources + 1,) where each ragged source's pieces begin
+    is_ragged: bool
+    capacity: int  # the rows of the longest source, with its padding
+    entries: int
+    pieces: Array | None = None  # (sources,) how many each has, unless all have one
+    clusters: int = 0  # how many cluster codes a source can have
+    lengths: Any = None  # (sources,) rows, counted or not
     combine: Callable[[Callable[[], Any]], Any] | None = None  # computes sums and adds those of other processes
     pilot: "Rows | None" = None  # a sample of rows that are read afresh for each pass
 
     @classmethod
-    def of(cls, sample: Sample, tiling: Tiling, transforms: Sequence[Sequence[np.ndarray]] = ()) -> "Rows":
-        if not sample.is_ragged:
-            return cls(cut_grid(sample, tiling.rows, transforms), sample.lengths, tiling)
-        first = np.concatenate([[0], np.cumsum(np.maximum(-(-sample.lengths // tiling.rows), 1))])
-        return cls([_cut_groups(sample, first, tiling.rows)], sample.lengths, tiling, first)
+    def plan(cls, lengths: np.ndarray, tiling: Tiling, is_ragged: bool, clusters: int = 0) -> "Rows":
+        """Everything but the slabs."""
+        most = max(-(-int(lengths.max() if is_ragged else lengths[0]) // tiling.rows), 1)
+        pieces = np.maximum(-(-lengths // tiling.rows), 1) if is_ragged and most > 1 else None
+        entries = len(lengths) if pieces is None else int(pieces.sum())
+        return cls(None, tiling, is_ragged, most * tiling.rows, entries, pieces, clusters, lengths)
 
-    def entries(self, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The entries that the members read, and which member reads each."""
-        if self.first is None or self.first[-1] == len(self.lengths):
-            return source, np.arange(len(source))
-        pieces = self.first[source + 1] - self.first[source]
+    def filled(self, sample: Sample, lengths: Array, transforms: Transforms = ()) -> "Rows":
+        """With the slabs of a sample whose sources have these `lengths`. Only a grid on the host takes `transforms`."""
+        is_traced = namespace(*jax.tree.leaves(sample)) is jnp
+        if self.is_ragged:
+            slab = self._cut_groups(sample, lengths)
+            return replace(self, slabs=jax.tree.map(lambda leaf: leaf[None], slab) if is_traced else [slab])
+        cut = _stack_grid(sample, self.tiling.rows) if is_traced else cut_grid(sample, self.tiling.rows, transforms)
+        return replace(self, slabs=cut)
+
+    @property
+    def is_on_device(self) -> bool:
+        return isinstance(self.slabs, Tile)
+
+    @property
+    def is_streamed(self) -> bool:
+        return not isinstance(self.slabs, list | Tile)
+
+    def entries_of(self, source: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The entries that the members read, which member reads each, and which of its pieces each is."""
+        if self.pieces is None:
+            return source, np.arange(len(source)), np.zeros(len(source), int)
+        pieces = self.pieces[source]
         owner = np.repeat(np.arange(len(source)), pieces)
-        return np.arange(len(owner)) + (self.first[source] - np.cumsum(pieces) + pieces)[owner], owner
+        piece = np.arange(len(owner)) - (np.cumsum(pieces) - pieces)[owner]
+        return (np.cumsum(self.pieces) - self.pieces)[source][owner] + piece, owner, piece
 
-    @cached_property
-    def source_of_entry(self) -> np.ndarray:
-        return self.entries(np.arange(len(self.lengths)))[1]
+    def by_entry(self, values: Array) -> Array:
+        """(sources or 1, ...) values for each of their entries."""
+        return values if self.pieces is None or len(values) == 1 else repeated(values, self.pieces, self.entries)
 
-    def positions(self, slab: int, entry: np.ndarray) -> np.ndarray:
-        """(entries or 1, T): the row of its source that each cell holds."""
-        self._require_order()
-        piece = np.array([slab]) if self.first is None else entry - self.first[self.source_of_entry[entry]]
-        return piece[:, None] * self.tiling.rows + np.arange(self.tiling.rows)
-
-    def by_source(self, function: Callable[[Tile], np.ndarray]) -> np.ndarray:
-        """Add up a NumPy function of a slab, (entries or 1, ...), over each source: (sources or 1, ...)."""
-        total = self.combined(lambda: sum(function(slab) for slab in self.slabs))
-        if self.first is not None and self.first[-1] > len(self.lengths):
-            total = np.add.reduceat(total, self.first[:-1], axis=0)
-        return total
+    def by_source(self, function: Callable[[Tile], Array]) -> Array:
+        """Add up a function of a slab, (entries or 1, ...), over each source: (sources or 1, ...)."""
+        if self.is_on_device:
+            total = jax.vmap(function)(self.slabs).sum(axis=0)
+        else:
+            total = self.combined(lambda: sum(function(slab) for slab in self.slabs))
+        return total if self.pieces is None else run_sums(total, self.pieces)
 
     def combined(self, compute: Callable[[], Any]) -> Any:
         """Sums over these rows, with those over the rows of other processes added."""
         return compute() if self.combine is None else self.combine(compute)
 
-    def _require_order(self) -> None:
-        if not isinstance(self.slabs, list):
+    def require_order(self) -> None:
+        if self.is_streamed:
             raise InputError("This needs a value for every row, and the data are read a block at a time.")
 
     def whole(self, source: int) -> Tile:
-        """All of one source's rows as one tile."""
-        self._require_order()
-        entry = self.entries(np.array([source]))[0]
-        tiles = [
-            jax.tree.map(np.asarray, gather(slab, entry[i : i + 1])) for slab in self.slabs for i in range(len(entry))
-        ]
-        if self.first is not None:  # a few lengths serve all groups
-            tiles += [tiles[0]._replace(count=0 * tiles[0].count)] * (power_of_two(len(tiles)) - len(tiles))
-        designs = tuple(np.concatenate(parts, axis=2) for parts in zip(*(tile.designs for tile in tiles)))
-        rest = jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *(one._replace(designs=()) for one in tiles))
-        return rest._replace(designs=designs)
+        """All of one source's rows, which are on the host, as one tile."""
+        self.require_order()
+        entry = self.entries_of(np.array([source]))[0]
+        tiles = [gather(slab, entry[i : i + 1]) for slab in self.slabs for i in range(len(entry))]
+        if self.is_ragged:  # a few lengths serve all groups
+            tiles += [tiles[0]._replace(count=0 * tiles[0].count)] * (size_class(len(tiles)) - len(tiles))
+        return tiles[0].along_rows(lambda axis, *parts: np.concatenate(parts, axis), *tiles[1:])
 
-    def thinned(self) -> "Rows | None":
-        """A share of the slabs, if there are enough rows for that to stand in for the rest."""
-        if not isinstance(self.slabs, list):
+    @property
+    def has_thinned(self) -> bool:
+        """Whether there are enough rows for a share of the slabs to stand in for the rest."""
+        return self.is_streamed or (not self.is_ragged and self.capacity >= max(16 * self.tiling.rows, 2**16))
+
+    def thinned(self) -> "Rows":
+        if self.pilot is not None:
             return self.pilot
-        if len(self.slabs) < 16 or self.lengths[0] < 2**16:
-            return None
-        return replace(self, slabs=self.slabs[:: max(8, len(self.slabs) // 16)])
+        some = lambda slabs: slabs[:: max(8, len(slabs) // 16)]
+        return replace(self, slabs=jax.tree.map(some, self.slabs) if self.is_on_device else some(self.slabs))
 
-    def placed(self, backend: Backend) -> "Rows":
-        """These rows on the backend's devices, unless they are read afresh for each pass."""
-        if not backend.is_resident or not isinstance(self.slabs, list):
-            return self
-        return replace(self, slabs=[place(slab, backend, self.tiling) for slab in self.slabs])
+    def _cut_groups(self, sample: Sample, lengths: Array) -> Tile:
+        is_counted = sample.count.dtype != bool
+        xp, shape = namespace(lengths), (self.entries, self.tiling.rows)
+        index, is_real = None, np.ones((1, shape[1]), bool)
+        if sample.count.shape[1] != shape[0] * shape[1]:
+            ends, entry = xp.cumsum(lengths), xp.arange(shape[0])
+            piece = 0 if self.pieces is None else entry - self.by_entry(xp.cumsum(self.pieces) - self.pieces)
+            index = (self.by_entry(ends - lengths) + piece * shape[1])[:, None] + np.arange(shape[1])
+            last = self.by_entry(ends)[:, None] - 1
+            index, is_real = xp.minimum(index, last), index <= last
 
-    def blocks(self, source: np.ndarray, size: int) -> list[tuple[np.ndarray, np.ndarray, int]]:
-        """For each block of `size` entries, padded: the entries, their members, and how many are real."""
-        entry, owner = self.entries(source)
-        cuts = [slice(start, start + size) for start in range(0, len(entry), size)]
-        return [(padded(entry[cut], size), padded(owner[cut], size), len(entry[cut])) for cut in cuts]
+        def cut(array: Array) -> Array:
+            return array[0].reshape(*shape, *array.shape[2:]) if index is None else xp.take(array[0], index, axis=0)
 
+        def stored(*parts: Array, dtype: Any = None) -> Array:
+            """Stacked on a second axis."""
+            size = (len(parts[0]), len(parts), *parts[0].shape[1:])
+            room = {"out": aligned_empty(size, dtype or parts[0].dtype)} if xp is np else {"dtype": dtype}
+            return xp.stack(parts, axis=1, **room)
 
-def is_split_by_rows(backend: Backend, tiling: Tiling) -> bool:
-    devices = len(backend.devices)
-    return devices > 1 and tiling.members % devices != 0 and tiling.rows % devices == 0
-
-
-def place(slab: Tile, backend: Backend, tiling: Tiling) -> Tile:
-    if not is_split_by_rows(backend, tiling):
-        return backend.put(slab)
-    designs = jax.device_put(slab.designs, backend.sharding(2))
-    return jax.device_put(slab._replace(designs=()), backend.sharding(1))._replace(designs=designs)
+        one = lambda array: None if array is None else stored(cut(array))[:, 0]
+        designs = tuple(stored(*map(cut, columns), dtype=float) for columns in sample.designs)
+        count = stored(is_real * cut(sample.count) if is_counted else is_real, dtype=float)[:, 0]
+        return Tile(tuple(map(one, sample.columns)), designs, count, one(sample.weight), one(sample.cluster))
 
 
 def gather(slab: Tile, entry: np.ndarray) -> Tile:
-    """The tile of some entries of a slab."""
+    """The tile of some entries of a slab on the host."""
     if all(len(array) == 1 for array in jax.tree.leaves(slab)):
         return slab
-    is_run = entry[-1] - entry[0] == len(entry) - 1 and (len(entry) < 3 or (np.diff(entry) == 1).all())
+    run = as_run(entry)
 
-    def one(array: Array) -> Array:
-        if len(array) == 1:
-            return array
-        if not isinstance(array, np.ndarray):
-            return take_rows(array, entry)
-        if is_run:
-            return array[entry[0] : entry[-1] + 1]
-        return np.take(
-            array, entry, axis=0, out=aligned_empty((len(entry), *array.shape[1:]), array.dtype), mode="clip"
-        )
+    def one(array: np.ndarray) -> np.ndarray:
+        if len(array) == 1 or isinstance(run, slice):
+            return array if len(array) == 1 else array[run]
+        room = aligned_empty((len(entry), *array.shape[1:]), array.dtype)
+        return np.take(array, entry, axis=0, out=room, mode="clip")
 
     return jax.tree.map(one, slab)
 
 
-def cut_grid(sample: Sample, length: int, transforms: Sequence[Sequence[np.ndarray]] = ()) -> list[Tile]:
-    """Slabs of `length` rows. The last is padded with copies of a real row.
+def _stack_grid(sample: Sample, length: int) -> Tile:
+    """`cut_grid` on a device."""
+    rows = sample.count.shape[1]
 
-    `transforms` has, for each design, matrices that multiply it in turn, while it is still in the cache.
-    """
-    rows = int(sample.lengths[0])
+    def cut(array: Array, mode: str = "edge") -> Array:
+        array = jnp.pad(array, [(0, 0), (0, -rows % length)] + [(0, 0)] * (array.ndim - 2), mode)
+        return array.reshape(len(array), -1, length, *array.shape[2:]).swapaxes(0, 1)
+
+    columns, designs, weight, cluster = jax.tree.map(cut, (sample.columns, sample.designs, *sample[3:]))
+    designs = tuple(jnp.stack(jnp.broadcast_arrays(*one), axis=2, dtype=float) for one in designs)
+    return Tile(tuple(columns), designs, cut(sample.count, "constant").astype(float), weight, cluster)
+
+
+def cut_grid(sample: Sample, length: int, transforms: Transforms = ()) -> list[Tile]:
+    """Slabs of `length` rows. The last is padded with copies of a real row. Designs are transformed while in cache."""
+    rows = sample.count.shape[1]
     starts = range(0, rows, length)
 
     def fill(out: np.ndarray, array: Any, start: int) -> None:
@@ -213,10 +195,9 @@ def cut_grid(sample: Sample, length: int, transforms: Sequence[Sequence[np.ndarr
 
     def room(array: np.ndarray | None) -> Any:
         shape = () if array is None else (len(starts), len(array), length, *array.shape[2:])
-        return None if array is None else aligned_empty(shape, array.dtype)
+        return None if array is None else aligned_empty(shape, float if array is sample.count else array.dtype)
 
-    count = np.broadcast_to(1.0, (1, rows)) if sample.count is None else sample.count
-    arrays = [*sample.columns, count, sample.weight, sample.cluster]
+    arrays = [*sample.columns, *sample[2:]]
     rooms = [room(array) for array in arrays]
     designs = [aligned_empty((len(starts), max(map(len, x)), len(x), length), np.float64) for x in sample.designs]
 
@@ -225,43 +206,14 @@ def cut_grid(sample: Sample, length: int, transforms: Sequence[Sequence[np.ndarr
         for part, array in zip(parts, arrays):
             if part is not None:
                 fill(part, array, starts[number])
-        for design, columns, matrices in zip_longest(designs, sample.designs, transforms):
-            raw = np.empty_like(design[number]) if matrices else design[number]
+        for design, columns, matrix in zip_longest(designs, sample.designs, transforms):
+            raw = design[number] if matrix is None else np.empty_like(design[number])
             for j, column in enumerate(columns):
                 fill(raw[:, j], column, starts[number])
-            if matrices:
-                np.matmul(matrices[-1], reduce(lambda x, matrix: matrix @ x, matrices[:-1], raw), out=design[number])
+            if matrix is not None:
+                np.matmul(matrix, raw, out=design[number])
         parts[-3][:, rows - starts[number] :] = 0
         return Tile(tuple(parts[:-3]), tuple(design[number] for design in designs), *parts[-3:])
 
     is_large = sum(out.size for out in [*rooms, *designs] if out is not None) >= 2**20
     return list((in_order if is_large else map)(cut, range(len(starts))))
-
-
-def _cut_groups(sample: Sample, first: np.ndarray, length: int) -> Tile:
-    pieces, index = int(first[-1]), None
-    is_full = pieces * length == sample.lengths.sum()
-    count = aligned_empty((1 if is_full and sample.count is None else pieces, length), np.float64)
-    if is_full:
-        count[...] = 1
-    else:
-        source = np.repeat(np.arange(len(sample.lengths)), np.diff(first))
-        position = ((np.arange(pieces) - first[source]) * length)[:, None] + np.arange(length)
-        count[...] = position < sample.lengths[source, None]
-        ends = np.cumsum(sample.lengths)[source, None]
-        index = np.minimum(position + (ends - sample.lengths[source, None]), ends - 1)
-
-    def cut(array: np.ndarray | None, out: np.ndarray | None = None) -> Any:
-        if array is None:
-            return None
-        out = aligned_empty((pieces, length, *array.shape[2:]), array.dtype) if out is None else out
-        out[...] = array[0].reshape(out.shape) if index is None else np.take(array[0], index, axis=0)
-        return out
-
-    designs = tuple(aligned_empty((pieces, len(columns), length), np.float64) for columns in sample.designs)
-    for design, columns in zip(designs, sample.designs):
-        for j, column in enumerate(columns):
-            cut(column, design[:, j])
-    if sample.count is not None:
-        count *= cut(sample.count)
-    return Tile(tuple(map(cut, sample.columns)), designs, count, cut(sample.weight), cut(sample.cluster))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.passes.derivatives import Terms, is_forward, matmul, over_rows, pairs
 from jaxlik.engine.passes.likelihood import Likelihood, Sums
 from jaxlik.engine.special.vectorised import together
@@ -38,8 +38,9 @@ def _weighted(values: Array, mass: Array) -> Array:
 
 
 def _row_sum(values: Array) -> Array:
-    # XLA's reductions on a CPU are several times slower than this product.
-    return matmul(values, jnp.ones(values.shape[-1], values.dtype))[..., None]
+    # On a CPU, XLA's reductions are several times slower than a product. On a GPU they never store their input.
+    by_product = lambda values: matmul(values, jnp.ones(values.shape[-1], values.dtype))
+    return jax.lax.platform_dependent(values, cpu=by_product, default=lambda values: values.sum(axis=-1))[..., None]
 
 
 def _forward_sums(order: Order, terms: Terms) -> list[Array]:
@@ -74,10 +75,10 @@ def _contract(values: Array, left: Array | None, right: Array | None) -> Array:
         return over_rows(values[:, None], left)[:, 0] if is_shared else _row_sum(values[:, None] * left)[..., 0]
     shape = left.shape[1], right.shape[1]
     first, second = np.triu_indices(shape[0]) if left is right else np.indices(shape).reshape(2, -1)
-    if members < 8 or (not is_shared and len(first) > 12):
+    if members < max(8, min(shape) // 2) or (not is_shared and len(first) > 12):
         totals = over_rows(values[:, None] * left, right).reshape(members, -1)
         return totals[:, first * shape[1] + second] if left is right else totals
-    # With the products of columns as a design, one GEMM serves every member.
+    # With the products of columns as a design, one GEMM serves every member. They number p²/2 for each row.
     return _contract(values, left[:, first] * right[:, second], None)
 
 

@@ -1,66 +1,29 @@
 """Where the work runs.
 
-Passes over the data are always compiled. The small algebra between passes is written once for NumPy and JAX: on a CPU
-it runs in NumPy, which needs no compilation, and on an accelerator it is compiled and its arrays stay there.
+Passes over the data are always compiled. Everything around them is written once, for NumPy and JAX alike. On a CPU it
+runs in NumPy, which needs no compiling. On an accelerator it is compiled too, and its arrays stay there.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array, Tree, namespace, padded, record, size_class
+from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.threads import CORES
-from jaxlik.errors import InputError
+from jaxlik.errors import InputError, warn
 
-Tree = TypeVar("Tree")
 DeviceChoice = Any  # a name such as "gpu:1", one JAX device or several, or None
-_ALIGNMENT = 64
-
-
-def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """An array that XLA's CPU runtime can read without copying it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.__array_interface__["data"][0] % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
-def padded(index: np.ndarray, length: int) -> np.ndarray:
-    """`index`, with its last entry repeated up to `length`."""
-    return index if len(index) == length else np.concatenate([index, np.full(length - len(index), index[-1])])
-
-
-def as_run(index: np.ndarray) -> slice | np.ndarray:
-    """An index as a slice, if it is one."""
-    return slice(index[0], index[-1] + 1) if (np.diff(index) == 1).all() else index
-
-
-def take(tree: Tree, index: np.ndarray) -> Tree:
-    """Gather members from each array of a tree. A leading axis of 1 is shared, and stays."""
-    return jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else take_rows(leaf, index), tree)
-
-
-def take_rows(array: Array, index: np.ndarray) -> Array:
-    if not isinstance(array, np.ndarray):
-        return _device_take(array, index)
-    if array.ndim > 1 and array.strides[0] == array.itemsize:
-        return np.take(array.T, index, axis=-1).T
-    return np.take(array, index, axis=0)
-
-
-_device_take = jax.jit(partial(jnp.take, axis=0, mode="clip"))
+HOST_ELEMENTS = 2**23  # how many numbers the host works on at a time
+_WITHOUT_FLOAT64 = ("tpu", "metal", "mps")
 
 
 @cache
@@ -87,10 +50,55 @@ def cpu_options() -> dict[str, Any]:
     return {}
 
 
+@record(static="structure kinds")
+class Packed:
+    """Arrays on their way back from a program. They travel end to end, so the host waits for them only once or twice."""
+
+    buffers: list[Array]
+    structure: Any
+    kinds: tuple | None
+
+    @classmethod
+    def of(cls, tree: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        if namespace(*leaves) is np:
+            return cls(leaves, structure, None)
+        leaves = list(map(jnp.asarray, leaves))
+        # Flags travel as bytes, unless they are few. Everything else travels as its 64 bits.
+        kinds = tuple((x.shape, x.dtype, x.dtype.itemsize == 1 and x.size > 2**12) for x in leaves)
+        buffers: list[list[Array]] = [[], []]
+        for leaf, (_, dtype, is_byte) in zip(leaves, kinds):
+            bits = leaf.view(np.int64) if dtype == np.float64 else leaf.astype(np.int8 if is_byte else np.int64)
+            buffers[is_byte].append(bits.ravel())
+        return cls([jnp.concatenate(parts) if parts else None for parts in buffers], structure, kinds)
+
+    def read(self) -> Any:
+        """The same tree in NumPy. Its arrays may be read-only."""
+        if self.kinds is None:
+            return jax.tree.unflatten(self.structure, list(map(np.asarray, self.buffers)))
+        buffers, leaves = [None if one is None else np.asarray(one) for one in self.buffers], []
+        for shape, dtype, is_byte in self.kinds:
+            part, buffers[is_byte] = np.split(buffers[is_byte], [math.prod(shape)])
+            leaves.append((part.view(dtype) if dtype.itemsize == part.itemsize else part.astype(dtype)).reshape(shape))
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+@dataclass(frozen=True)
+class _Packing:
+    function: Callable[..., Any]
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *arguments: Any) -> Packed:
+        return Packed.of(self.function(*arguments))
+
+
 @dataclass(frozen=True)
 class Backend:
     devices: tuple[Any, ...]
-    is_resident: bool  # whether the solver's arrays live on the devices
+    is_resident: bool  # whether the work between passes runs on the devices too
 
     @classmethod
     def of(cls, device: DeviceChoice = None) -> "Backend":
@@ -108,41 +116,81 @@ class Backend:
         devices = tuple(device) if isinstance(device, Sequence) else (device,)
         if not devices or not all(isinstance(one, jax.Device) for one in devices):
             raise InputError(f"device must be 'cpu', 'gpu', 'gpu:0' or JAX devices, not {device!r}.")
+        if devices[0].platform.lower() in _WITHOUT_FLOAT64:
+            warn(f"A {devices[0].platform} device has no float64, so jaxlik runs on the CPU.", UserWarning)
+            devices = tuple(jax.local_devices(backend="cpu")[:1])
         return cls(devices, is_resident=devices[0].platform != "cpu" or len(devices) > 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Devices belong to one process, so a result that is unpickled uses those of its new home.
         return Backend.of, ()
 
+    @property
+    def from_host(self) -> "Backend":
+        """The first of these devices, for work that the host drives a pass at a time."""
+        return replace(self, devices=self.devices[:1], is_resident=False) if self.is_resident else self
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    def free_memory(self) -> int:
+        """In bytes, on the accelerator that has least."""
+        reports = [one.memory_stats() or {} for one in self.devices]
+        return min(one.get("bytes_limit", 2**32) - one.get("bytes_in_use", 0) for one in reports)
+
+    def require_memory(self, size: float, what: str) -> None:
+        """Raise unless `size` bytes are available where the work runs."""
+        if self.is_cpu or not self.is_resident:
+            require_memory(size, what)
+        elif size > (free := self.free_memory()):
+            raise InputError(
+                f"{what} would need {size / 1e9:,.1f} GB of the device's memory, and {free / 1e9:,.1f} GB are free. "
+                "Use device='cpu', or pass the path of a Parquet file, which is read a block at a time."
+            )
+
     @cached_property
+    def scratch(self) -> int:
+        """The bytes that a pass may use for one tile."""
+        return 2**27 if self.is_cpu else size_class(self.free_memory() // 16)
+
+    @property
     def tile_elements(self) -> int:
         """Members × rows in one tile: what a CPU's cache holds, or a small share of an accelerator's free memory."""
-        if self.devices[0].platform == "cpu":
-            return 2**18 * len(self.devices)
-        memory = self.devices[0].memory_stats() or {}
-        free = memory.get("bytes_limit", 2**32) - memory.get("bytes_in_use", 0)
-        return min(2**24, power_of_two(free // 2048)) * len(self.devices)
+        return (2**18 if self.is_cpu else min(2**24, self.scratch // 128)) * len(self.devices)
 
     @property
     def chunk_elements(self) -> int:
         """How many numbers the members that are solved together may hold."""
-        return 2**23 if self.devices[0].platform == "cpu" else 8 * self.tile_elements
+        return self.scratch // 8 if self.is_resident and not self.is_cpu else HOST_ELEMENTS
 
     def sharding(self, axis: int | None = None) -> Any:
         """Split on `axis` across the devices, or whole on each."""
-        if len(self.devices) == 1:
-            return jax.sharding.SingleDeviceSharding(self.devices[0])
         spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, "devices")
         return NamedSharding(Mesh(np.array(self.devices), ("devices",)), spec)
 
-    def put(self, tree: Tree) -> Tree:
-        """Move arrays to where the solver works."""
-        return jax.device_put(tree, self.sharding()) if self.is_resident else tree
+    def send(self, tree: Tree) -> Tree:
+        """Copy arrays to where the work runs. Those that are there already stay."""
+        if not self.is_resident:
+            return tree
+        return jax.device_put(tree, self.sharding() if len(self.devices) > 1 else self.devices[0])
 
-    def length(self, members: int) -> int:
-        """How many members to work on, padding included, so that few shapes are compiled."""
-        return max(64, 4 ** math.ceil(math.log(members, 4) - 1e-9)) if self.is_resident and members > 1 else members
+    def padded(self, index: np.ndarray) -> np.ndarray:
+        """An index of members, with its last repeated up to one of a few lengths, since each is compiled anew."""
+        return padded(index, size_class(len(index), 1 if len(index) <= 4096 else 8)) if self.is_resident else index
 
     def run(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
         """Call a function that is written for NumPy and JAX alike. Its first `static` arguments are not arrays."""
         return (_compiled(function, static) if self.is_resident else function)(*arguments)
+
+    def fetch(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
+        """`run`, with the result brought to the host."""
+        if not self.is_resident:
+            return function(*arguments)
+        return self.run(_Packing(function), *arguments, static=static).read()
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Float64 on these devices, for this thread alone. Failure is a status, so NumPy stays quiet."""
+        with jax.enable_x64(True), jax.default_device(self.devices[0]), np.errstate(all="ignore"):
+            yield

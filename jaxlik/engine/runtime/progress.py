@@ -2,9 +2,17 @@
 
 import sys
 import time
+from contextvars import ContextVar
 from typing import Any
 
 _PATIENCE = 2.0  # seconds
+_current: ContextVar["Progress | None"] = ContextVar("progress", default=None)
+
+
+def tick() -> None:
+    """Give the bar of the work in hand, if it has one, a chance to show."""
+    if (progress := _current.get()) is not None:
+        progress.refresh()
 
 
 class Progress:
@@ -12,18 +20,18 @@ class Progress:
 
     def __init__(self, total: int, label: str = "Fitting") -> None:
         self.total, self.label, self.done = total, label, 0
-        self._depth = 0
+        self._entries: list[Any] = []
         self._bar: Any = None
         is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._due = time.monotonic() + _PATIENCE if is_watched else float("inf")
 
     def __enter__(self) -> "Progress":
-        self._depth += 1
+        self._entries.append(_current.set(self))
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if self._bar is not None and not self._depth:
+        _current.reset(self._entries.pop())
+        if self._bar is not None and not self._entries:
             self._bar.stop()
 
     def advance(self, count: int) -> None:

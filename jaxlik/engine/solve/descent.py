@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.linalg import Array
+from jaxlik.engine.arrays import Array, take
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.passes.problem import Members, Problem
-from jaxlik.engine.runtime.backend import take
+from jaxlik.engine.runtime.progress import tick
+from jaxlik.engine.trace.cost import matrix_by_matrix
 
 _STRIDE = 25  # steps between looks at the loss, and between chances to interrupt
 
@@ -38,6 +39,11 @@ class Whole(NamedTuple):
         return jax.device_put(whole, problem.backend.devices[0])
 
 
+def _held(phi: Array, members: Members) -> Array:
+    """φ, with no derivative in the coordinates that are not free."""
+    return jnp.where(members.free[0], phi, jax.lax.stop_gradient(phi))
+
+
 @dataclass(frozen=True)
 class Loss:
     """Minus the penalised log-likelihood."""
@@ -48,18 +54,31 @@ class Loss:
     def rows(self, phi: Array, whole: Whole) -> Array:
         """(n,): each row's log-density times its sampling weight."""
         members, tile = whole
-        values = Terms(self.likelihood, members.theta(phi[None] * members.free), members.constants, tile).value()
+        values = Terms(self.likelihood, members.theta(_held(phi, members)[None]), members.constants, tile).value()
         return jnp.where(tile.count > 0, values * (1.0 if tile.weight is None else tile.weight), 0.0)[0]
 
     def penalty_at(self, phi: Array, whole: Whole) -> Array:
         arguments = jax.tree.map(lambda leaf: leaf[0], whole.members.penalty)
-        return jnp.zeros(()) if self.penalty is None else self.penalty(phi * whole.members.free[0], *arguments)
+        return jnp.zeros(()) if self.penalty is None else self.penalty(_held(phi, whole.members), *arguments)
 
     def __call__(self, phi: Array, whole: Whole) -> Array:
         return self.penalty_at(phi, whole) - self.rows(phi, whole) @ whole.tile.count[0]
 
 
-@partial(jax.jit, static_argnums=0)
+def of_loss(static: int = 1) -> Callable[[Callable], Callable]:
+    """`jax.jit` for a function whose first `static` arguments, starting with a `Loss`, are not arrays."""
+
+    def compiled(function: Callable) -> Callable:
+        def safely(*arguments: Any) -> Any:
+            bound, rest = partial(function, *arguments[:static]), arguments[static:]
+            return matrix_by_matrix(bound, *rest) if arguments[0].likelihood.calls_lapack else bound(*rest)
+
+        return jax.jit(safely, static_argnums=range(static))
+
+    return compiled
+
+
+@of_loss()
 def value_and_gradient(loss: Loss, phi: Array, whole: Whole) -> tuple[Array, Array]:
     return jax.value_and_grad(loss)(phi, whole)
 
@@ -74,12 +93,11 @@ def _lbfgs() -> Any:
 def _minibatch(whole: Whole, running: Array, size: int, key: Array) -> Whole:
     """Rows drawn with replacement, each counted so that the loss keeps its expectation."""
     rows = jnp.searchsorted(running, running[-1] * jax.random.uniform(key, (size,)), side="right")
-    tile = jax.tree.map(lambda leaf: leaf[:, rows], whole.tile._replace(designs=()))
-    designs = tuple(design[:, :, rows] for design in whole.tile.designs)
-    return whole._replace(tile=tile._replace(designs=designs, count=jnp.full((1, size), running[-1] / size)))
+    tile = whole.tile.along_rows(lambda axis, array: jnp.take(array, rows, axis, mode="clip"))
+    return whole._replace(tile=tile._replace(count=jnp.full((1, size), running[-1] / size)))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@of_loss(3)
 def _stride(loss: Loss, optimizer: Any, size: int | None, carry: Any, whole: Whole, key: Array, count: Array) -> Any:
     import optax
 
@@ -101,7 +119,7 @@ def _stride(loss: Loss, optimizer: Any, size: int | None, carry: Any, whole: Who
     return jax.lax.fori_loop(0, count, step, carry)
 
 
-def descend(loss: Loss, whole: Whole, start: np.ndarray, descent: Descent, seed: int, tick: Callable) -> np.ndarray:
+def descend(loss: Loss, whole: Whole, start: np.ndarray, descent: Descent, seed: int) -> np.ndarray:
     """The best point, (P,), that the optimiser meets."""
     optimizer = descent.optimizer or _lbfgs()
     carry = jnp.asarray(start), optimizer.init(jnp.asarray(start))

@@ -1,4 +1,4 @@
-"""The solver inside a JAX trace, with the derivatives of its answer from the implicit function theorem."""
+"""The derivatives of a maximum in its data, from the implicit function theorem."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,56 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.linalg import Array, choose
-from jaxlik.engine.passes.likelihood import Sums
-from jaxlik.engine.passes.problem import Members
-from jaxlik.engine.solve import steps
-from jaxlik.engine.solve.driver import Ascent, Status, diagnose, running_off
-from jaxlik.engine.solve.steps import CAREFUL, FAST, Tier, Verdict
-
-
-def _climb(sums_at: Callable[[Array], Sums], start: Array, tier: Tier, saturates: Array, is_due: Array) -> Ascent:
-    """One tier for one member, (1, P). It takes no step unless it `is_due`."""
-    state = steps.begin(tier, start, sums_at(start), saturates)
-    state = jax.lax.while_loop(
-        lambda state: (is_due & (state.verdict == Verdict.RUNNING))[0],
-        lambda state: steps.advance(tier, state, sums_at(state.trial), saturates),
-        state,
-    )
-    return Ascent(*state.point, state.verdict, None, None)
-
-
-def _solve(sums_at: Callable[[Array], Sums], start: Array, saturates: Array, is_whole: Array) -> tuple[Array, ...]:
-    """φ, the status, which coordinates are at an edge, and whether the value is worth reporting."""
-    fast = _climb(sums_at, start, FAST, saturates, jnp.ones(1, bool))
-    is_left = fast.verdict == Verdict.STOPPED
-    careful = _climb(sums_at, start, CAREFUL, saturates, is_left)
-    ascent = choose(is_left & ((careful.verdict < Verdict.STOPPED) | ~(careful.value < fast.value)), careful, fast)
-    status, _, has_value = diagnose(ascent, start, saturates)
-    at_edge = running_off(ascent, is_whole) & (ascent.verdict == Verdict.TAIL)[:, None]
-    if is_whole.any():
-        held = lambda phi: Members(~at_edge).hold(sums_at(phi), jnp)
-        rest = _climb(held, ascent.position, FAST, saturates, at_edge.any(axis=1))
-        at_edge &= (rest.verdict == Verdict.CONVERGED)[:, None]
-        ascent = choose(at_edge.any(axis=1), rest, ascent)
-    return ascent.position[0], jnp.where(at_edge.any(), int(Status.BOUNDARY), status[0]), at_edge[0], has_value[0]
+from jaxlik.engine.arrays import Array
+from jaxlik.engine.passes.problem import Problem
+from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.solve.driver import Status, maximise
+from jaxlik.engine.solve.sweeps import Objective
 
 
 def maximiser(
-    objective: Callable[[Array, Any], Array],
-    sums_at: Callable[[Array, Any], Sums],
-    start: np.ndarray,
-    saturates: np.ndarray,
-    is_whole: np.ndarray,
+    objective: Callable[[Array, Any], Array], problem_of: Callable[[Any], Problem], start: Array, is_whole: Array
 ) -> Callable[[Any], tuple[Array, ...]]:
-    """A function from the data, a tree of arrays, to `_solve`'s results.
-
-    `objective(phi, data)` can be differentiated freely. `sums_at` is a quicker way to its first two derivatives.
+    """A function from the data, a tree of arrays, to φ, the status, the coordinates at an edge, and whether the value
+    is a supremum. `objective(phi, data)` is the problem's, in a form that can be differentiated freely.
     """
 
     @jax.custom_jvp
     def solve(data: Any) -> tuple[Array, ...]:
-        return _solve(lambda phi: sums_at(phi, data), jnp.asarray(start), saturates, is_whole)
+        found = maximise(Objective(problem_of(data)), jnp.asarray(start), is_whole, Order.NEWTON)
+        return found.position[0], found.status[0].astype(int), found.at_edge[0], ~jnp.isnan(found.value[0])
 
     @solve.defjvp
     def solve_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:

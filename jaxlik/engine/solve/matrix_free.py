@@ -1,38 +1,41 @@
-"""Newton's method, the verdict and the trace from Hessian-vector products, for models too large for a matrix."""
+"""Newton steps and the trace from Hessian-vector products, for models too large for a matrix."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import jax
 import numpy as np
 
-from jaxlik.engine.linalg import Array
-from jaxlik.engine.solve.descent import Loss, Whole, value_and_gradient
-from jaxlik.engine.solve.driver import Status
+from jaxlik.engine.arrays import Array
+from jaxlik.engine.passes.likelihood import Sums
+from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.runtime.progress import tick
+from jaxlik.engine.solve.descent import Loss, Whole, of_loss, value_and_gradient
+from jaxlik.engine.solve.steps import Point, State, Tier
+from jaxlik.engine.solve.sweeps import Objective
 
-_NEWTON_STEPS = 60
 _MOST_PRODUCTS = 3000  # for one solve
 _LEAST_CURVATURE = 1e-10
 _WIDTH = 16  # products that are computed together
 
 
-@partial(jax.jit, static_argnums=0)
+@of_loss()
 def _hessian_times(loss: Loss, phi: Array, whole: Whole, vectors: Array) -> Array:
     return jax.vmap(lambda v: jax.jvp(lambda phi: jax.grad(loss)(phi, whole), (phi,), (v,))[1])(vectors)
 
 
-@partial(jax.jit, static_argnums=0)
+@of_loss()
 def _penalty_times(loss: Loss, phi: Array, whole: Whole, vector: Array) -> Array:
     return jax.jvp(lambda phi: jax.grad(loss.penalty_at)(phi, whole), (phi,), (vector,))[1]
 
 
-@partial(jax.jit, static_argnums=0)
+@of_loss()
 def _scores_times(loss: Loss, phi: Array, whole: Whole, vectors: Array) -> Array:
     return jax.vmap(lambda v: jax.jvp(lambda phi: loss.rows(phi, whole), (phi,), (v,))[1])(vectors)
 
 
-@partial(jax.jit, static_argnums=0)
+@of_loss()
 def _times_scores(loss: Loss, phi: Array, whole: Whole, factors: Array) -> Array:
     return jax.vmap(jax.vjp(lambda phi: loss.rows(phi, whole), phi)[1])(factors)[0]
 
@@ -44,7 +47,6 @@ class Curvature:
     loss: Loss
     whole: Whole
     phi: np.ndarray
-    tick: Callable[[], None] = lambda: None
 
     def _apply(self, function: Callable[..., Array], vectors: np.ndarray) -> np.ndarray:
         width = 1 if len(vectors) == 1 else _WIDTH
@@ -74,8 +76,8 @@ class Curvature:
         scale += np.abs(_penalty_times(self.loss, self.phi, self.whole, signs[0, : len(self.phi)]))
         return np.where(scale > 0, scale, 1.0)
 
-    def solve(self, right: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
-        """H⁻¹ times each row of `right` by conjugate gradients, and whether H was definite and the solve finished."""
+    def solve(self, right: np.ndarray, tolerance: float, damping: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+        """(H + λD)⁻¹ times each row of `right` by conjugate gradients; and whether that was definite, and solved."""
         solution, residual = np.zeros_like(right), right.copy()
         direction = residual / self.scale
         size = (residual * direction).sum(axis=1)
@@ -85,7 +87,7 @@ class Curvature:
             if not len(going):
                 break
             along = direction[going]
-            product = self._apply(_hessian_times, along)
+            product = self._apply(_hessian_times, along) + damping * self.scale * along
             curvature = (along * product).sum(axis=1)
             is_definite[going] = curvature > _LEAST_CURVATURE * (along * along * self.scale).sum(axis=1)
             step = np.where(is_definite[going], size[going] / curvature, 0.0)[:, None]
@@ -94,35 +96,52 @@ class Curvature:
             scaled = residual[going] / self.scale
             before, size[going] = size[going], (residual[going] * scaled).sum(axis=1)
             direction[going] = scaled + (size[going] / before)[:, None] * along
-            self.tick()
+            tick()
         return solution, is_definite & (size <= goal)
 
+    def along(self, step: np.ndarray) -> float:
+        return self._apply(_hessian_times, step[None])[0] @ step
 
-def polish(at: Curvature) -> tuple[Curvature, Status]:
-    """Truncated Newton steps to a maximum, with the verdicts of the dense solver."""
-    last, fading = np.inf, 0
-    for _ in range(_NEWTON_STEPS):
-        value, gradient = map(np.asarray, value_and_gradient(at.loss, at.phi, at.whole))
-        if not np.isfinite(value + gradient.sum()):
-            return at, Status.INVALID
-        (step,), (is_solved,) = at.solve(-gradient[None], 1e-2 if last > 1e-3 else 1e-4)
-        step = step if step.any() else -gradient / at.scale
-        decrement, reach = -gradient @ step, np.abs(step / (1 + np.abs(at.phi))).max()
-        # In a tail the decrement falls by e at each step while the steps stay long.
-        fading = fading + 1 if last / 10 < decrement < 1e-6 and reach > 1e-3 else 0
-        if fading >= 3:
-            return at, Status.DIVERGED
-        if decrement < 1e-10 and reach < 1e-3:
-            # A random right side has a part in every direction, so it meets any that is flat or curves upwards.
-            probe = np.random.default_rng(0).normal(size=(1, len(step))) * np.sqrt(at.scale)
-            return at, Status.CONVERGED if is_solved and at.solve(probe, 1e-5)[1][0] else Status.SINGULAR
-        slack, last = 1e-3 * (decrement < 1e-3), decrement
-        trials = (at.phi + step / 2**halvings for halvings in range(30))
-        better = next((x for x in trials if value_and_gradient(at.loss, x, at.whole)[0] < value + slack), None)
-        if better is None:
-            break
-        at = replace(at, phi=better)
-    return at, Status.STALLED
+    def is_definite(self, is_free: np.ndarray) -> bool:
+        """A random right side has a part in every direction, so it meets any that is flat or curves upwards."""
+        probe = np.random.default_rng(0).normal(size=(1, len(self.phi))) * np.sqrt(self.scale) * is_free
+        return self.solve(probe, 1e-5)[1][0]
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixFree(Objective):
+    """One member, with Newton steps from conjugate gradients. Its `information` is a rough diagonal."""
+
+    whole: Whole
+    patience = 60
+
+    @property
+    def loss(self) -> Loss:
+        return Loss(self.problem.likelihood, self.problem.penalty)
+
+    def at(self, phi: np.ndarray) -> Curvature:
+        members = self.whole.members._replace(free=self.problem.members.free)
+        return Curvature(self.loss, self.whole._replace(members=members), phi)
+
+    def blank(self, order: Order) -> Sums:
+        return Sums(np.zeros(1), *np.zeros((2, 1, len(self.saturates))), None, None)
+
+    def assess(self, state: State, order: Order, due: Array | None) -> tuple[Point, tuple]:
+        at, old = self.at(state.trial[0]), state.point
+        value, gradient = (-np.asarray(one)[None] for one in value_and_gradient(at.loss, at.phi, at.whole))
+        newton = at.solve(gradient, 1e-4 if 0 < old.decrement < 1e-3 else 1e-2)[0]
+        decrement = (gradient * newton).sum(axis=1) if newton.any() or not gradient.any() else np.full(1, np.inf)
+        # The verdicts ask how much curvature a step has lost. What it lost along itself stands in for log det H.
+        step, level = at.phi - old.position[0], np.nan_to_num(old.log_determinant)
+        if step.any():
+            level = level + np.nan_to_num(np.log(at.along(step) / replace(at, phi=old.position[0]).along(step)), nan=1)
+        return Point(state.trial, value, gradient, at.scale[None], newton, decrement, level), (None, None)
+
+    def damped_step(self, tier: Tier, saturates: Array, current: tuple, _: Array, *point: Array) -> tuple:  # type: ignore[override]
+        at, damping = self.at(point[0][0]), np.where(current[1] > 0, current[1], 0.1)
+        while not (found := at.solve(point[1], 1e-2, damping[0]))[1][0] and damping < 1e12:
+            damping = 4 * damping
+        return found[0], damping
 
 
 def trace(at: Curvature, factors: np.ndarray) -> tuple[float, float]:

@@ -4,6 +4,7 @@ g is the gradient of the log-likelihood, H minus its Hessian, and d = gᵀH⁻¹
 distance to the maximum in standard errors.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.linalg import Array, choose, namespace
+from jaxlik.engine.arrays import Array, branch, choose, loop, namespace, pick, updated, zeros
 from jaxlik.engine.passes.likelihood import Sums
 
 FINISHING = 1e-3  # below this d, a full Newton step is taken even if rounding hides its gain
@@ -31,16 +32,11 @@ class Verdict(IntEnum):
 
 
 class Tier(NamedTuple):
-    is_careful: bool
-    first_damping: float
-    iterations: int
-    damped_iterations: int
+    """The fast tier takes Cholesky steps, and soon gives up. The careful one uses eigenvectors, and persists."""
+
+    is_careful: Array = False  # within a program it is traced, so that one loop serves both
     is_pilot: bool = False  # it gives no verdict of its own, and stops one Newton step short
-
-
-PILOT = Tier(False, 0.0, 25, 20, True)
-FAST = Tier(False, 0.0, 70, 20)
-CAREFUL = Tier(True, 100.0, 2000, 2000)
+    patience: int = 2000  # the careful tier's iterations
 
 
 class Point(NamedTuple):
@@ -69,12 +65,14 @@ class State(NamedTuple):
     verdict: Array  # (m,)
 
 
-def is_finite(sums: Sums) -> Array:
+def is_finite(sums: Sums | Point) -> Array:
     xp = namespace(sums.value)
-    return xp.isfinite(sums.value + sums.gradient.sum(axis=1) + sums.information.sum(axis=(1, 2)))
+    return xp.isfinite(
+        sums.value + sums.gradient.sum(axis=1) + sums.information.sum(axis=(1, -1)[: sums.information.ndim - 1])
+    )
 
 
-def _assess(position: Array, sums: Sums) -> Point:
+def assess(position: Array, sums: Sums) -> Point:
     xp = namespace(sums.value)
     scaled, scale = linalg.equilibrate(sums.information)
     lower = linalg.cholesky(scaled)
@@ -90,20 +88,26 @@ def _is_short(step: Array, saturates: Array) -> Array:
     return (namespace(step).abs(step) * saturates).max(axis=1) < 0.01
 
 
-def begin(tier: Tier, start: Array, sums: Sums, saturates: Array, before: Array | None = None) -> State:
-    """The state at `start`, where the likelihood's sums are `sums`.
+def unstarted(start: Array, blank: Sums, before: Array) -> State:
+    """The state before the first pass. If a pilot's last Newton step led here, `before` is log det H at its other end."""
+    number, count = zeros(start), zeros(start, dtype=np.int32)
+    point = Point(start, *blank[:3], start, number, before)
+    return State(point, start, count > 0, start, number, *[count] * 8)
 
-    If a pilot's last Newton step led there, `before` is log det H at its other end, and otherwise NaN.
-    """
-    xp, usable = namespace(sums.value), is_finite(sums)
-    zero = xp.zeros(len(start), np.int32)
-    verdict = xp.where(usable, zero, np.int32(Verdict.UNUSABLE))
-    point, damping = _assess(start, sums), xp.full(len(start), tier.first_damping, sums.value.dtype)
-    if before is not None:
-        has_held = usable & (xp.abs(point.log_determinant - before) < 0.1) & _is_short(point.newton, saturates)
-        verdict = xp.where(has_held & (point.decrement < _EXACT), np.int32(Verdict.CONVERGED), verdict)
-    state = State(point, start, usable, start, damping, zero, zero, zero, zero, zero, zero, zero, verdict)
-    return _propose(tier, state, usable, saturates)
+
+def advance(tier: Tier, state: State, new: Point, is_first: Array, saturates: Array, damped: Callable) -> State:
+    """Accept or refuse the trial, now assessed as `new`; give a verdict if one is due; and pick the next trial."""
+    begin, judge = partial(_begin, tier, state, new, saturates), partial(_judge, tier, state, new, saturates)
+    judged = pick(is_first, begin(), judge()) if namespace(is_first) is not np else (begin if is_first else judge)()
+    return _propose(tier, *judged, saturates, damped)
+
+
+def _begin(tier: Tier, state: State, new: Point, saturates: Array) -> tuple[State, Array]:
+    xp, usable = namespace(new.value), is_finite(new)
+    has_held = (xp.abs(new.log_determinant - state.point.log_determinant) < 0.1) & _is_short(new.newton, saturates)
+    verdict = (has_held & (new.decrement < _EXACT)) * np.int32(Verdict.CONVERGED)
+    verdict = xp.where(usable, verdict, np.int32(Verdict.UNUSABLE))
+    return state._replace(point=new, damping=state.damping + 100.0 * tier.is_careful, verdict=verdict), usable
 
 
 def _is_accepted(tier: Tier, state: State, new: Point) -> Array:
@@ -137,11 +141,10 @@ def _arrival(tier: Tier, state: State, new: Point, is_taken: Array, saturates: A
     return is_maximum, is_still & is_rising & is_long & (after > before / 2), creeping
 
 
-def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
-    """Accept or refuse the trial, whose sums are `sums`; give a verdict if one is due; and pick the next trial."""
-    xp, old, new = namespace(sums.value), state.point, _assess(state.trial, sums)
+def _judge(tier: Tier, state: State, new: Point, saturates: Array) -> tuple[State, Array]:
+    xp, old = namespace(new.value), state.point
     was_finishing = state.is_newton & (old.decrement < FINISHING)
-    accepted = is_finite(sums) & _is_accepted(tier, state, new)
+    accepted = is_finite(new) & _is_accepted(tier, state, new)
     converged, is_ridge, creeping = _arrival(tier, state, new, accepted & state.is_newton, saturates)
 
     change = new.log_determinant - old.log_determinant
@@ -155,53 +158,56 @@ def advance(tier: Tier, state: State, sums: Sums, saturates: Array) -> State:
         # Until the steps are steady, a maximum may lie ahead, far out on a flat scale.
         is_tail &= (xp.abs(following / last - 1) < 0.1) | (new.decrement < 1e-12)
 
-    if tier.is_careful:
-        damping = xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * (4 - 3 * was_finishing))
-        retreats = state.retreats
-    else:
-        # A Newton step that overshoots still points the right way, so it is shortened before it is damped.
-        retreats = (state.retreats + 1) * (~accepted & ~was_finishing & (state.is_newton | (state.retreats == 1)))
-        damping = xp.where(accepted | (retreats > 0), state.damping / 10, xp.maximum(state.damping * 10, 0.1))
+    # A Newton step that overshoots still points the right way, so the fast tier shortens it before damping it.
+    is_overshot = ~accepted & ~was_finishing & (state.is_newton | (state.retreats == 1))
+    retreats = (state.retreats + 1) * (is_overshot & xp.logical_not(tier.is_careful))
+    damping = branch(
+        tier.is_careful,
+        lambda: xp.where(accepted, xp.maximum(state.damping / 3, 1e-14), state.damping * (4 - 3 * was_finishing)),
+        lambda: xp.where(accepted | (retreats > 0), state.damping / 10, xp.maximum(state.damping * 10, 0.1)),
+    )
     iterations, damped_iterations = state.iterations + 1, state.damped_iterations + ~state.is_newton
     finishing = state.finishing + was_finishing
-    is_spent = (iterations >= tier.iterations) | (damped_iterations >= tier.damped_iterations)
+    most, most_damped = pick(tier.is_careful, (tier.patience,) * 2, (25 if tier.is_pilot else 70, 20))
+    is_spent = (iterations >= most) | (damped_iterations >= most_damped)
     is_spent |= fading >= 2 if tier.is_pilot else False
     verdict = (is_spent | (damping > 1e12) | (finishing > 250)) * np.int32(Verdict.STOPPED)
     verdict = xp.where(is_tail | is_ridge, np.int32(Verdict.TAIL) + (shrinking >= 3), verdict)
     verdict = xp.where(converged, np.int32(Verdict.CONVERGED), verdict)
 
     counts = iterations, damped_iterations, finishing, fading, shrinking, creeping, retreats
-    state = State(choose(accepted, new, old), state.trial, state.is_newton, state.start, damping, *counts, verdict)
-    return _propose(tier, state, accepted, saturates)
+    point = choose(accepted, new, old)
+    return State(point, state.trial, state.is_newton, state.start, damping, *counts, verdict), accepted
 
 
-def _propose(tier: Tier, state: State, accepted: Array, saturates: Array) -> State:
+def _propose(tier: Tier, state: State, accepted: Array, saturates: Array, damped: Callable) -> State:
     xp, point, damping = namespace(state.damping), state.point, state.damping
     is_newton, is_retreating = accepted & (point.decrement < FINISHING), state.retreats > 0
-    if not tier.is_careful:
-        is_newton = is_newton | ((damping < 0.02) & (point.decrement < np.inf) & ~is_retreating)
+    is_newton |= (damping < 0.02) & (point.decrement < np.inf) & ~is_retreating & xp.logical_not(tier.is_careful)
     step = choose(is_retreating, (state.trial - point.position) / 3, point.newton)
     needed = ~is_newton & ~is_retreating & (state.verdict == Verdict.RUNNING)
-    arguments = point.information, point.gradient, damping, needed
-    step, damping = linalg.updated(needed, partial(_damped_step, tier, saturates), arguments, (step, damping))
+    arguments = point.position, point.gradient, point.information
+    step, damping = updated(needed, partial(damped, tier, saturates), (step, damping), *arguments)
 
     # No log or logit coordinate moves more than 2, until a long way from the start shows that it is running off. The
     # first steps, which most often overshoot, are shorter still.
     travel = (xp.abs(point.position - state.start) * saturates).max(axis=1)
-    reach = xp.maximum(2.0 if tier.is_careful else xp.minimum(0.7 + travel, 2.0), travel / 4)
+    reach = xp.maximum(xp.minimum(0.7 + 1.3 * tier.is_careful + travel, 2.0), travel / 4)
     excess = xp.maximum((xp.abs(step) * saturates).max(axis=1) / reach, 1.0)
     return state._replace(trial=point.position + step / excess[:, None], is_newton=is_newton, damping=damping)
 
 
-def _damped_step(
-    tier: Tier, saturates: Array, information: Array, gradient: Array, damping: Array, needed: Array
+def damped_step(
+    tier: Tier, saturates: Array, current: tuple, needed: Array, position: Array, gradient: Array, information: Array
 ) -> tuple[Array, Array]:
+    """A step and its λ, in place of the `current` ones."""
     # Flooring D at 1 keeps a log or logit coordinate damped where its curvature has vanished.
-    scaled, scale = linalg.equilibrate(information, saturates * 1.0)
-    if tier.is_careful:
-        step = _eigen_step(choose(needed, scaled, namespace(scaled).zeros_like(scaled)), gradient / scale, damping)
-    else:
-        step, damping = _cholesky_step(scaled, gradient / scale, damping, needed)
+    (scaled, scale), damping = linalg.equilibrate(information, saturates * 1.0), current[1]
+    step, damping = branch(
+        tier.is_careful,
+        lambda: (_eigen_step(scaled, gradient / scale, damping), damping),
+        lambda: _cholesky_step(scaled, gradient / scale, damping, needed),
+    )
     return step / scale, damping
 
 
@@ -215,15 +221,15 @@ def _cholesky_step(scaled: Array, gradient: Array, damping: Array, needed: Array
         return damping, lower, needed & ~is_definite & (damping < 1e12)
 
     first = factor(xp.where(needed & (damping == 0), 0.1, damping))
-    damping, lower, _ = linalg.loop(lambda c: c[2].any(), lambda c: factor(xp.where(c[2], 4 * c[0], c[0])), first)
+    damping, lower, _ = loop(lambda c: c[2].any(), lambda c: factor(xp.where(c[2], 4 * c[0], c[0])), first)
     return linalg.solve_lower(lower, linalg.solve_lower(lower, gradient), transposed=True), damping
 
 
 def _eigen_step(scaled: Array, gradient: Array, damping: Array) -> Array:
     """Climb along every eigenvector of H, whatever the sign of its curvature, and step off a saddle."""
     xp = namespace(scaled)
-    # Scaling by a diagonal that has all but vanished can overflow, and NumPy would then fail every member.
-    curvatures, axes = xp.linalg.eigh(xp.clip(xp.nan_to_num(scaled), -1e100, 1e100))
+    # Scaling by a diagonal that has all but vanished can overflow.
+    curvatures, axes = linalg.eigh(xp.clip(scaled, -1e100, 1e100))
     slopes = linalg.apply(linalg.transpose(axes), gradient)
     is_saddle = (curvatures[:, 0] < -1e-8) & ((slopes**2 / (xp.abs(curvatures) + 1e-8)).sum(axis=1) < 1e-3)
     escape = xp.copysign(xp.sqrt(xp.abs(curvatures)), slopes)

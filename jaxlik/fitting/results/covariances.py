@@ -1,14 +1,12 @@
 """Each kind of covariance as a meat in standard coordinates, and the fits to which it applies."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from jaxlik.data.binding import Binding
 from jaxlik.data.tables import as_factor
 from jaxlik.engine import entrywise, linalg
-from jaxlik.engine.runtime.backend import power_of_two
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError, check_choice
 from jaxlik.fitting.batch import Batch
@@ -154,14 +152,6 @@ def dense_rows(batch: Batch) -> np.ndarray:
     return dataset.starts[batch.source, None] + np.minimum(np.arange(longest), batch.lengths[:, None] - 1)
 
 
-def _with_own_tile(piece: Maxima) -> Maxima:
-    """A few members of a large batch would otherwise be padded to its whole tile."""
-    rows = piece.problem.rows
-    members = min(rows.tiling.members, power_of_two(len(rows.entries(piece.problem.source)[0])))
-    rows = replace(rows, tiling=rows.tiling._replace(members=members))
-    return replace(piece, problem=replace(piece.problem, rows=rows))
-
-
 class Conditional:
     """The meat with the regressors held fixed. Members that share their regressors share one matching."""
 
@@ -177,7 +167,7 @@ class Conditional:
         is_shared = not maxima.batch.is_ragged and not maxima.batch.dataset.over
         copies = 1 if is_shared else 4  # a matching of its own takes a member several times the room
         for index, piece in maxima.pieces(copies * maxima.longest * (size + len(self._regressors) + 2)):
-            scores, count = (piece if piece is maxima else _with_own_tile(piece)).scores()
+            scores, count = piece.scores()
             result[index] = self._matching(self._values(piece.batch), count).meat(scores)
         return np.where(maxima.sizes[:, None, None] > 1, result, np.nan)
 

@@ -34,7 +34,7 @@ def _by_unit(results: "Results", function: Any, *shape: int, clusters: bool) -> 
     dataset = results._batch.dataset
     if dataset.cluster is None:
         raise InputError("clusters=True needs a fit with cluster=.")
-    most = int(dataset.cluster[dataset.rows_of(np.unique(results._batch.source))].max(initial=0)) + 1
+    most = int(np.asarray(dataset.cluster)[dataset.rows_of(np.unique(results._batch.source))].max(initial=0)) + 1
     return results._out(results._gather(counted, most, *shape, work=most * results._layout.size**2))
 
 

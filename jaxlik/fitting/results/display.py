@@ -26,10 +26,16 @@ def _coefficients(results: "Results", level: float, kind: str | None) -> dict[st
     se, ends = wald_intervals(results, level, kind)
     is_testable = np.array([one.low < 0 < one.high for one in reported_scales(results._layout)], bool)
     with np.errstate(all="ignore"):
-        statistic = np.where(is_testable, results._estimate / se, np.nan)
-    model_se = np.sqrt(results._outcome.model_variance) * (np.nan if why_model_fails(results._batch) else 1)
+        statistic = np.where(is_testable, results._outcome.estimate / se, np.nan)
+    model_se = results._outcome.model_se * (np.nan if why_model_fails(results._batch) else 1)
     pvalue = chi2_tail(statistic**2, np.ones(1), results._degrees(kind)[:, None])
-    columns = {"estimate": results._estimate, "se": se, "model_se": model_se, "statistic": statistic, "pvalue": pvalue}
+    columns = {
+        "estimate": results._outcome.estimate,
+        "se": se,
+        "model_se": model_se,
+        "statistic": statistic,
+        "pvalue": pvalue,
+    }
     return columns | {"lower": ends[..., 0], "upper": ends[..., 1]}
 
 
@@ -61,7 +67,7 @@ def _repr_html_(results: "Results") -> str:
 def _report(results: "Results", level: float, kind: str | None, *, checks_support: bool) -> Report:
     tables = (_one if results._is_single else _many)(results, level, kind)
     alarms = _sole_notes(results) if checks_support and not results._batch.is_matrix_free else []
-    if results._batch.is_selected:
+    if results._solution.is_selected:
         alarms.append(Note("This model was selected on the same data, which its errors and p-values ignore."))
     is_wrong = bool(results._outcome.status.any())
     if results._is_single:

@@ -10,12 +10,12 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import check_choice
-from jaxlik.fitting.batch import computing
 from jaxlik.fitting.large import chosen_variances
 from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.outcome import known
 from jaxlik.fitting.results import covariances, diagnostics, display, hypotheses, intervals, prediction
 from jaxlik.fitting.results.messages import STATUS_NAMES, message
-from jaxlik.fitting.results.per_member import criterion, estimates, gather, in_sample_criterion
+from jaxlik.fitting.results.per_member import criterion, gather, in_sample_criterion
 from jaxlik.fitting.solve import Solution
 from jaxlik.model.model import Model
 
@@ -48,19 +48,18 @@ class Results:
         """The flat names of the parameters."""
         return list(self._layout.names)
 
-    @cached_property
-    def _estimate(self) -> np.ndarray:
-        return estimates(self._solution)
-
     @property
     def estimate(self) -> np.ndarray:
         """The values that go with `names`: natural values, or link-scale coefficients where there is a formula."""
-        return self._out(self._estimate)
+        return self._out(self._outcome.estimate)
 
     @property
     def params(self) -> dict[str, Any]:
         """The estimate by parameter."""
-        return {name: self._out(values) for name, values in estimates(self._solution, by_parameter=True).items()}
+        outcome = self._outcome
+        beta = known(outcome.beta, outcome.is_active, outcome.is_aliased, outcome.status, self._batch.keep)
+        with np.errstate(all="ignore"):
+            return {name: self._out(values) for name, values in self._layout.params(beta).items()}
 
     @property
     def n(self) -> Any:
@@ -91,7 +90,9 @@ class Results:
     def message(self) -> Any:
         """The verdict in words: what is at fault, and the next thing to try."""
         outcome, texts = self._outcome, np.empty(len(self._solution), object)
-        is_plain = (outcome.status == Status.CONVERGED) & outcome.is_active.all(axis=1) & (self._batch.starts == 1)
+        is_plain = (
+            (outcome.status == Status.CONVERGED) & outcome.is_active.all(axis=1) & (self._batch.effort.starts == 1)
+        )
         if is_plain.any():
             texts[is_plain] = message(self._solution, int(is_plain.argmax()), name_rows=False)
         for member in np.flatnonzero(~is_plain).tolist():
@@ -200,27 +201,27 @@ class Results:
         meat = self._meat(kind)
         return self._matrix(lambda maxima: linalg.congruence(maxima.spread, meat(maxima)))
 
-    def _variance(self, kind: str | None) -> np.ndarray:
+    def _se(self, kind: str | None) -> np.ndarray:
         meat = self._meat(kind)
         if kind in (None, self.default_kind, "model"):
-            return self._outcome.model_variance if kind == "model" else self._outcome.variance
-        return self._gather(lambda one: covariances.variances(one.spread, meat(one)), self._layout.size)
+            return self._outcome.model_se if kind == "model" else self._outcome.se
+        return np.sqrt(self._gather(lambda one: covariances.variances(one.spread, meat(one)), self._layout.size))
 
     def se(self, kind: str | None = None, *, names: Sequence[str] | None = None) -> np.ndarray:
         """Standard errors: the roots of the diagonal of `cov(kind)`, for all parameters or for those in `names`."""
         if names is None:
             if self._batch.is_matrix_free:
                 raise self._batch.no_matrices()
-            return self._out(np.sqrt(self._variance(kind)))
+            return self._out(self._se(kind))
         known = {name: position for position, name in enumerate(self._layout.names)}
         names = [names] if isinstance(names, str) else list(names)
         for name in names:
             check_choice("parameter", name, known)
         positions = [known[name] for name in names]
         if not self._batch.is_matrix_free:
-            return self._out(np.sqrt(self._variance(kind)[:, positions]))
+            return self._out(self._se(kind)[:, positions])
         found, kind = np.full((len(self._solution), len(names)), np.nan), covariances.checked_kind(self._batch, kind)
-        with computing(self._batch.backend):
+        with self._batch.backend.computing():
             for i in np.flatnonzero(self._outcome.status == Status.CONVERGED):
                 found[i] = chosen_variances(self._batch.take(np.array([i])), self._outcome.beta[i], positions, kind)
         return self._out(np.sqrt(found))

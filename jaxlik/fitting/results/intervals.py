@@ -9,7 +9,6 @@ from jaxlik.errors import InputError, check_choice, check_probability, check_who
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.answers import Bootstrap, Estimate, Profile
 from jaxlik.fitting.results.covariances import need_likelihood, variances
-from jaxlik.fitting.results.per_member import estimates
 from jaxlik.fitting.results.quantities import Quantities, positions_of
 from jaxlik.fitting.results.resampling import Resampler
 from jaxlik.fitting.results.restricted import Refits, profile_ends
@@ -25,8 +24,8 @@ Function = Callable[[dict[str, Any]], Any]
 
 def wald_intervals(results: "Results", level: float, kind: str | None) -> tuple[np.ndarray, np.ndarray]:
     """The (m, k) standard errors, and the (m, k, 2) intervals."""
-    quantile, se = critical_value(level, results._degrees(kind)), np.sqrt(results._variance(kind))
-    return se, wald_by_column(reported_scales(results._layout), results._estimate, se * quantile[:, None])
+    quantile, se = critical_value(level, results._degrees(kind)), results._se(kind)
+    return se, wald_by_column(reported_scales(results._layout), results._outcome.estimate, se * quantile[:, None])
 
 
 def confint(
@@ -54,7 +53,7 @@ def confint(
         return results._out(wald_intervals(results, level, kind)[1][:, positions])
     if method == "profile":
         return results._out(_with_errors(results, Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
-    plan, chosen = Resampler.of(results._batch, kind, replicates, seed), lambda one: estimates(one)[:, positions]
+    plan, chosen = Resampler.of(results._batch, kind, replicates, seed), lambda one: one.outcome.estimate[:, positions]
     return results._out(_percentiles(results, plan, chosen, len(positions), level)[..., 1:])
 
 
@@ -127,7 +126,7 @@ def derive(
         found[..., 2:] = wald(scale, found[..., 0], margin)
     found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
     estimate, se, lower, upper = (results._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
-    return Estimate(estimate, se, lower, upper, level, method, results._batch.is_selected)
+    return Estimate(estimate, se, lower, upper, level, method, results._solution.is_selected)
 
 
 def profile(
@@ -183,7 +182,9 @@ def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = Non
     responses simulated from the fit. The default is "clusters" for a fit with `cluster`, and otherwise "rows".
     """
     plan, size = Resampler.of(results._batch, kind, replicates, seed), results._layout.size
-    found = results._gather(lambda maxima: plan.refit(maxima, estimates), replicates, size, work=plan.work(size))
+    found = results._gather(
+        lambda maxima: plan.refit(maxima, lambda one: one.outcome.estimate), replicates, size, work=plan.work(size)
+    )
     plan.warn()
     parts = found, plan.failures, plan.degrees(results._outcome.clusters)
     return Bootstrap(results.names, plan.kind, *map(results._out, parts))

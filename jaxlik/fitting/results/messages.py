@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import listing
-from jaxlik.fitting.batch import computing
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
@@ -40,7 +39,7 @@ def message(solution: Solution, member: int, *, name_rows: bool) -> str:
             "add a penalty."
         )
     if status == Status.SINGULAR:
-        with computing(solution.batch.backend):
+        with solution.batch.backend.computing():
             unused = [name for name in layout.slices if name in layout.traced.unused]
         if unused:
             return f"{layout.model.name} never uses {listing(unused)}. Remove the declaration, or use the parameter."
@@ -77,9 +76,9 @@ def _course(solution: Solution, member: int, coordinate: int) -> str:
 
 def _notes(solution: Solution, member: int) -> str:
     batch, outcome, notes = solution.batch, solution.outcome, ""
-    if batch.starts > 1:
+    if batch.effort.starts > 1:
         count = outcome.maxima[member]
-        notes += f" {batch.starts} starts met {count} distinct maxim{'a; this is the highest' if count > 1 else 'um'}."
+        notes += f" {batch.effort.starts} starts met {count} distinct maxim{'a; this is the highest' if count > 1 else 'um'}."
     if outcome.trace_error[member] > 0:
         notes += f" effective_params is a Monte Carlo estimate, with standard error {outcome.trace_error[member]:.2g}."
     if batch.keep is None and not outcome.is_active[member].all():

@@ -1,4 +1,4 @@
-"""Arrays with a row for each member of a solution: its estimates, its criteria, and any function of its maximum."""
+"""Arrays with a row for each member of a solution: its criteria, and any function of its maximum."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,9 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
-from jaxlik.fitting.batch import computing
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.covariances import Conditional, Regressors, regressors_of, why_not
 from jaxlik.fitting.solve import Solution
-
-
-def estimates(solution: Solution, *, by_parameter: bool = False) -> Any:
-    """(m, k) values as they are reported, or a dict of them, with NaN where there is no estimate."""
-    outcome, keep, layout = solution.outcome, solution.batch.keep, solution.batch.layout
-    is_known = (outcome.is_active & ~outcome.is_aliased) | (False if keep is None else ~keep)
-    beta = np.where(is_known & (outcome.status != Status.INVALID)[:, None], outcome.beta, np.nan)
-    with np.errstate(all="ignore"):
-        return layout.params(beta) if by_parameter else layout.reported(beta)
 
 
 def gather(solution: Solution, function: Callable[[Maxima], np.ndarray], *shape: int, work: float = 0) -> np.ndarray:
@@ -33,12 +23,13 @@ def gather(solution: Solution, function: Callable[[Maxima], np.ndarray], *shape:
     result = np.full((len(solution), *shape), np.nan)
     if result.size == 0:
         return result
-    with computing(solution.batch.backend):
-        for maxima in solution.all_maxima():
+    with solution.batch.backend.computing():
+        for maxima in solution.on_host():
             if maxima.is_ranked.any():
                 ranked = maxima if maxima.is_ranked.all() else maxima.take(np.flatnonzero(maxima.is_ranked))
                 for _, piece in ranked.pieces(max(numbers, work)):
                     values = function(piece)
+                    values = values[(slice(None), *map(slice, shape))]  # the rest is padding
                     where: Any = piece.index, *map(slice, values.shape[1:])
                     result[where] = values
     return result

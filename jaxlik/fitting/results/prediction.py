@@ -127,7 +127,7 @@ def _predicted(rows: AskedRows, query: Query, scales: list[Elementwise], p: Any,
     shape = len(se), -1, len(scales)
     ends = wald_by_column(scales, estimate.reshape(shape), se.reshape(shape) * margins[1][:, None, None])
     estimate, se, lower, upper = map(results._out, (estimate, se, *np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)))
-    return Estimate(estimate, se, lower, upper, level, is_selected=results._batch.is_selected)
+    return Estimate(estimate, se, lower, upper, level, is_selected=results._solution.is_selected)
 
 
 def simulate(results: "Results", data: Any = None, *, replicates: int | None = None, seed: int = 0) -> np.ndarray:

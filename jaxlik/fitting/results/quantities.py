@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.runtime.backend import padded, power_of_two
+from jaxlik.engine.arrays import padded, size_class
 from jaxlik.engine.trace.program import Array, Program
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.layout import Layout
@@ -92,7 +92,7 @@ class Quantities:
         return cls(label, [IDENTITY] * int(np.prod(shape)), shape, None, program, constants)
 
     def _run(self, function: Any, beta: np.ndarray) -> Any:
-        found = function(self.program, beta[padded(np.arange(len(beta)), power_of_two(len(beta)))], *self.constants)
+        found = function(self.program, beta[padded(np.arange(len(beta)), size_class(len(beta)))], *self.constants)
         return jax.tree.map(lambda one: np.array(one)[: len(beta)], found)
 
     def values(self, beta: np.ndarray) -> np.ndarray:

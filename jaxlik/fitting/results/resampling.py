@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.runtime.backend import as_run
+from jaxlik.engine.arrays import Array, namespace
+from jaxlik.engine.passes.derivatives import Terms
+from jaxlik.engine.passes.problem import Problem
+from jaxlik.engine.runtime.backend import Packed
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import FitWarning, InputError, check_whole, did_you_mean, warn
 from jaxlik.fitting.batch import Batch, Redrawn
+from jaxlik.fitting.evaluate import asking
 from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.results import queries
-from jaxlik.fitting.results.covariances import degrees, dense_rows, why_rows_are_tied
+from jaxlik.fitting.results.covariances import degrees, why_rows_are_tied
 from jaxlik.fitting.results.prediction import simulated
 from jaxlik.fitting.results.restricted import copies_of
 from jaxlik.fitting.solve import Solution, solve
@@ -72,8 +77,8 @@ class Resampler:
         with Progress(len(maxima) * self.replicates, "Bootstrap") as progress:
             for owner, batch in self._batches(maxima):
                 solution = solve(batch, progress)
-                parts.append(function(solution))
-                has_failed = solution.outcome.status > Status.BOUNDARY
+                parts.append(np.array(function(solution)[: len(owner)]))
+                has_failed = solution.outcome.status[: len(owner)] > Status.BOUNDARY
                 parts[-1][has_failed] = np.nan
                 np.add.at(self.failures, owner[has_failed], 1)
         self.tried += len(maxima) * self.replicates
@@ -81,40 +86,32 @@ class Resampler:
 
     def _batches(self, maxima: Maxima) -> Iterator[tuple[np.ndarray, Batch]]:
         """The replicates in order, as many at a time as memory holds the draws of; and the member that owns each."""
-        batch, count, tiling = maxima.batch, self.replicates, None
+        batch, count, tiling, backend = maxima.batch, self.replicates, None, maxima.batch.backend
         if self.kind == "parametric":
             batch = _with_real_response(_with_rows_repeated(batch), maxima.beta)
         longest = int(batch.lengths.max())
-        step = max(batch.backend.chunk_elements // (4 * longest), 1)
-        step = -(-count // -(-count // step))  # equal parts waste no tile
-        for index, piece in maxima.pieces(4.0 * longest * (count + maxima.phi.shape[1])):
-            scores = None if self.kind == "parametric" else piece.scores()
+        step = max(backend.chunk_elements // (4 * longest), 1)
+        step = -(-count // -(-count // step))  # equal parts waste no tile, and share their compiled code
+        # A row with a frequency is drawn as so many copies, which only the host can do.
+        drawer = backend.from_host if batch.dataset.frequency is not None and self.kind == "rows" else backend
+        for index, piece in maxima.pieces(4.0 * longest * (count + maxima.size), backend.chunk_elements):
+            units = (
+                None if self.kind == "parametric" else drawer.run(_Units.of, self.kind == "clusters", piece, static=1)
+            )
             for first in range(0, count, step):
-                owner, replicate = np.meshgrid(index, np.arange(first, min(first + step, count)), indexing="ij")
-                owner, streams = owner.ravel(), draws.streams(self.seed, batch.source[owner.ravel()], replicate.ravel())
+                owner, replicate = (
+                    x.ravel() for x in np.meshgrid(index, np.arange(first, first + step), indexing="ij")
+                )
+                streams = draws.streams(self.seed, batch.source[owner], np.minimum(replicate, count - 1))
                 # From the edge of its domain, a parameter would feel no pull back.
                 copies = copies_of(batch, owner, np.where(maxima.maximum.at_edge, 0.0, maxima.beta))
-                if scores is None:
-                    drawn = Redrawn(response=np.nan_to_num(simulated(copies, maxima.beta[owner], streams)))
+                if units is None:
+                    copies = replace(copies, redrawn=Redrawn(response=_responses(copies, maxima.beta[owner], streams)))
                 else:
-                    drawn = Redrawn(self._counts(piece.batch, scores[1], streams))
-                    copies = replace(copies, start=copies.start + _first_steps(piece, *scores, drawn.count))
-                copies = replace(copies, redraw=partial(_stored, drawn), ids=np.arange(len(owner)))
-                # All parts share the first one's compiled code.
+                    factors, steps = drawer.run(_Units.drawn, units, streams)
+                    copies = replace(copies, redrawn=Redrawn(factors), start=copies.start + steps.read())
                 tiling = tiling or copies.tiling
-                yield maxima.index[owner], replace(copies, pinned=tiling)
-
-    def _counts(self, batch: Batch, copies: np.ndarray, streams: np.ndarray) -> np.ndarray:
-        """(replicates of all members, n): the factor on each row's count, given those (m, n) `copies`."""
-        spread = lambda values: values if len(values) == 1 else np.repeat(values, len(streams) // len(batch), axis=0)
-        if self.kind == "rows":
-            copies = spread(copies[:1] if (copies == copies[0]).all() else copies)
-            drawn = draws.resampled(streams, copies)
-            return drawn if batch.dataset.frequency is None else drawn / np.maximum(copies, 1)
-        codes = np.broadcast_to(batch.dataset.cluster[dense_rows(batch)], copies.shape)  # type: ignore[index]
-        is_present = np.zeros((len(copies), codes.max() + 1))
-        is_present[np.nonzero(copies)[0], codes[copies > 0]] = 1
-        return np.take_along_axis(draws.resampled(streams, spread(is_present)), spread(codes), axis=1)
+                yield maxima.index[owner[replicate < count]], replace(copies, pinned=tiling)
 
     def warn(self) -> None:
         if failed := int(self.failures.sum()):
@@ -125,15 +122,61 @@ class Resampler:
             )
 
 
-def _stored(drawn: Redrawn, ids: np.ndarray, length: int) -> Redrawn:
-    rows = as_run(ids)
-    return Redrawn(*(None if one is None else one[rows, :length] for one in drawn))
+def _cluster_codes(terms: Terms) -> Array:
+    return jnp.broadcast_to(terms.tile.cluster, terms.shape)
 
 
-def _first_steps(maxima: Maxima, scores: np.ndarray, copies: np.ndarray, factors: Any) -> np.ndarray:
-    """Each replicate's first-order change in β. One product of matrices saves them all a pass over the data."""
-    standard = factors.reshape(len(maxima), -1, factors.shape[1]) @ (scores * copies[:, :, None])
-    return (standard @ linalg.transpose(maxima.root_beta)).reshape(len(factors), -1)
+class _Units(NamedTuple):
+    """The rows or clusters of m members."""
+
+    effects: Array  # (m, units, P) each one's first-order effect on β
+    copies: Array  # (m, units)
+    codes: Array  # (m, n) the unit of each row, unless it is its own
+
+    @classmethod
+    def of(cls, by_cluster: bool, maxima: Maxima) -> "_Units":
+        scores, count = maxima.scores(by_cluster=by_cluster)
+        if by_cluster:
+            return cls(
+                scores @ linalg.transpose(maxima.root_beta),
+                (count > 0) * 1.0,
+                maxima.problem.collect(_cluster_codes, maxima.phi),
+            )
+        return cls(scores * count[:, :, None] @ linalg.transpose(maxima.root_beta), count, None)
+
+    def drawn(self, streams: Array) -> tuple[Array, Packed]:
+        """For the replicates of all members: the factor on each row's count, and the first-order change in β.
+
+        That one product of matrices saves them all a pass over the data.
+        """
+        xp, members = namespace(streams), len(self.copies)
+        spread = lambda values: values if len(values) == 1 else xp.repeat(values, len(streams) // members, axis=0)
+        copies = spread(self.copies[:1] if xp is np and (self.copies == self.copies[0]).all() else self.copies)
+        factors = draws.resampled(streams, copies)
+        factors = factors if xp is jnp or copies.max() <= 1 else factors / np.maximum(copies, 1)
+        steps = Packed.of((factors.reshape(members, -1, factors.shape[1]) @ self.effects).reshape(len(factors), -1))
+        return factors if self.codes is None else xp.take_along_axis(factors, spread(self.codes), axis=1), steps
+
+
+def _responses(batch: Batch, beta: np.ndarray, streams: np.ndarray) -> Array:
+    """(m, n, ...) simulated responses, left where the rows are."""
+    length, binding = int(batch.lengths.max()), batch.layout.binding
+    bits = batch.backend.run(_bits, length, streams, static=1)
+    batch = asking(batch, queries.sample(binding.model.density), [bits])
+    problem = TiledData.of(batch, whitens=False, leading=[bits]).problem(batch)
+    responses, has_fractions = batch.backend.run(_simulated, problem, beta)
+    if binding.row_types[binding.model.response][1].kind != "f" and has_fractions.read():
+        raise InputError("The response is stored as integers, which its simulated values are not. Make it float.")
+    return responses
+
+
+def _bits(length: int, streams: Array) -> Array:
+    return draws.bits(streams, length)
+
+
+def _simulated(problem: Problem, beta: Array) -> tuple[Array, Packed]:
+    responses = namespace(beta).nan_to_num(problem.collect(Terms.plain_value, beta))
+    return responses, Packed.of(responses.dtype.kind == "f" and (responses != responses.round()).any())
 
 
 def _on(batch: Batch, **changes: object) -> Batch:
@@ -156,7 +199,7 @@ def _with_rows_repeated(batch: Batch) -> Batch:
         lengths=ends[dataset.starts + dataset.lengths] - ends[dataset.starts],
         positions=dataset.position(rows),
         frequency=None,
-        cluster=None if dataset.cluster is None else dataset.cluster[rows],
+        cluster=None if dataset.cluster is None else np.asarray(dataset.cluster)[rows],
     )
 
 
@@ -164,11 +207,12 @@ def _with_real_response(batch: Batch, beta: np.ndarray) -> Batch:
     """A continuous response may have been recorded as integers, which its simulated values are not."""
     binding, dataset = batch.layout.binding, batch.dataset
     response = binding.model.response
-    if binding.row_types[response][1].kind == "f":
+    support = binding.model.density.domain
+    if binding.row_types[response][1].kind == "f" or (support is not None and support.kind == "discrete"):
         return batch
     if not (simulated(batch.take(np.zeros(1, int)), beta[:1], draws.streams(0)) % 1 > 0).any():
         return batch
     names = binding.columns[response].variables
-    columns = {name: one._replace(values=one.values * 1.0) for name, one in dataset.columns.items() if name in names}
-    over = {name: one * 1.0 if name in names else one for name, one in dataset.over.items()}
+    columns = {name: one._replace(stored=one.values * 1.0) for name, one in dataset.columns.items() if name in names}
+    over = {name: one.astype(float) if name in names else one for name, one in dataset.over.items()}
     return _on(batch, columns=dataset.columns | columns, over=over)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.passes.rows import Tiling
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.solve.driver import Status
 from jaxlik.engine.trace.program import Array, Program
-from jaxlik.fitting.batch import Batch, Penalty
+from jaxlik.fitting.batch import Batch, Effort, Penalty
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.quantities import Quantities
 from jaxlik.fitting.solve import solve
@@ -33,7 +33,7 @@ class _Spring(NamedTuple):
 
 def copies_of(batch: Batch, owner: np.ndarray, start: np.ndarray) -> Batch:
     """Members `owner` of a batch that is already solved, each to be solved again from its owner's `start`."""
-    batch = replace(batch, start=start, starts=1, checks_leverage=False, pinned=None, descent=None)
+    batch = replace(batch, start=start, effort=Effort(seed=batch.effort.seed), checks_leverage=False, pinned=None)
     return batch.take(owner)
 
 
@@ -80,11 +80,10 @@ class Refits:
         batch = replace(self._batch.take(index), start=start, **more)  # type: ignore[arg-type]
         is_held = is_held | self.maxima.maximum.at_edge[self.owner[index]]
         if is_held.any():
-            keep = ~is_held if batch.keep is None else batch.keep & ~is_held
-            batch = replace(batch, keep=keep, held=np.where(is_held, start, 0.0 if batch.held is None else batch.held))
+            batch = replace(batch, keep=~is_held if batch.keep is None else batch.keep & ~is_held)
         outcome = solve(batch, keep=False).outcome
         # A refit that diverges still has its supremum, if that is finite.
-        return outcome.beta, np.where(outcome.status <= Status.DIVERGED, outcome.loglik, np.nan)
+        return outcome.beta.copy(), np.where(outcome.status <= Status.DIVERGED, outcome.loglik, np.nan)
 
     def _held(self, index: np.ndarray, targets: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         assert self.quantities.positions is not None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_rising_ratio, log_sigmoid
 from jaxlik.engine.special.elementary import logistic_tails
 from jaxlik.engine.special.incomplete import beta_tails

@@ -8,7 +8,7 @@ from itertools import accumulate
 import jax
 import jax.numpy as jnp
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import log_inverse_cloglog, log_ndtr, log_sigmoid
 from jaxlik.engine.special.elementary import log_between
 from jaxlik.engine.special.jets import Array, as_float

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import expm1_ratio, gammaln, log1p_ratio, log_inverse_cloglog
 from jaxlik.engine.special.jets import Array, polynomial
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family

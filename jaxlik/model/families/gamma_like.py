@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import log1mexp, log_inverse_cloglog, log_mills_ratio, log_ndtr, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF
 from jaxlik.engine.special.incomplete import gamma_tails, log_gamma_density

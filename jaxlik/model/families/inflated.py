@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache, partial
 
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, namespace
 from jaxlik.model.families.assembly import Option, family
 from jaxlik.model.families.counts import negative_binomial, poisson
 from jaxlik.model.families.starts import Regress, Start, average, count_mean, count_size

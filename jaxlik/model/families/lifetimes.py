@@ -11,7 +11,7 @@ import numpy as np
 from jax.scipy.special import ndtri
 from scipy.special import polygamma
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import betaln, gammaln, log1p_ratio, log_inverse_cloglog, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.jets import Array

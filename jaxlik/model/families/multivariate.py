@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.jets import Array
 from jaxlik.model.families.assembly import Option, density, family, mean_at_loc

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import expm1mx, log_add, log_rising_ratio, stirling_error
 from jaxlik.engine.special.elementary import HALF_LOG_2PI
 from jaxlik.engine.special.incomplete import beta_tails

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import log_mills_ratio, log_ndtr
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF
 from jaxlik.engine.special.jets import Array

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, namespace
 
 Regress = Callable[[str, Array], Array]
 Start = dict[str, Array]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import log_ndtr, log_rising_ratio, log_sigmoid, softplus
 from jaxlik.engine.special.elementary import HALF_LOG_2PI, LOG_HALF, log1mexp, log_and_excess
 from jaxlik.engine.special.incomplete import beta_tails

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.linalg import namespace
+from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special.elementary import log_add
 from jaxlik.errors import InputError, did_you_mean, listing
 from jaxlik.model.density import SUPPORTS, Density, Function, Support, call

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxlik.engine.linalg import Array, namespace
+from jaxlik.engine.arrays import Array, namespace
 from jaxlik.model.wrappers.part import Part, Values
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.data.tables import widened
+from jaxlik.engine.arrays import widened
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.penalties import as_penalty

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data.encoders import Columns, Design, Encoded
-from jaxlik.engine.passes.rows import Tiling
+from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.solve import Outcome, Solution, solve
+from jaxlik.fitting.outcome import Outcome
+from jaxlik.fitting.solve import Solution, solve
 from jaxlik.selection.resampling import is_streamed
 
 _NARROWEST = 24
@@ -27,6 +28,10 @@ class _Window(Design):
 
     whole: Any = None
     columns: Any = None
+
+    @property
+    def plain(self) -> tuple[str | None, ...] | None:
+        return self.whole.plain and tuple(self.whole.plain[j] for j in self.columns)
 
     def cut(self, encoded: Encoded) -> Encoded:
         return encoded._replace(arrays=[encoded.arrays[j] for j in self.columns])
@@ -59,7 +64,7 @@ class Narrower:
             return solve(replace(batch, pinned=self.tiling), progress, keep=False)
         outcome = Outcome.blank(len(batch), layout.size)
         faults: dict[int, str] = {}
-        outcome.beta[...] = 0
+        outcome.beta[...] = outcome.estimate[...] = 0
         for members, columns in _groups(is_used, width):
             part, coordinates = self._narrowed(batch.take(members), columns)
             if width not in self._tilings:

@@ -188,7 +188,7 @@ def _mixing(bindings: list[Binding], mix: float | None, outcomes: int | None, *,
     is_countable &= not binding.model.density.censoring and binding.row_types[binding.model.response][0] == ()
     if outcomes is not None:
         check_whole("outcomes", outcomes, 2)
-        values = binding.encoded(response).arrays[0]
+        values = binding.values(response)
         if not is_countable or not ((values >= 0) & (values < outcomes) & (values % 1 == 0)).all():
             raise InputError(
                 f"outcomes={outcomes} needs a mass function of uncensored counts from 0 to {outcomes - 1}."
