@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from jax.scipy import special, stats
 
-from jaxlik.engine.passes.derivatives import Terms
+from jaxlik.engine.passes.derivatives import Terms, local_derivatives
 from jaxlik.engine.passes.likelihood import Block, Likelihood, Tile
 from jaxlik.engine.trace.program import trace
-from jaxlik.engine.trace.rewrite import improved, linear_predictors
+from jaxlik.engine.trace.rewrite import improved, linear_predictors, quickened
 
 exp, expit = jnp.exp, special.expit
 
@@ -78,18 +78,25 @@ SUMS = {
     "a term that is used twice": lambda u, y: (total := u[0] + y) - total**2 / (1 + exp(u[1])),
     "a choice by a parameter": lambda u, y: jnp.where(u[0] > 0, u[1] + y, u[0] - y),
 }
+TYPED = {
+    "bits": lambda u, y: jnp.frexp(y)[0] * u[0] ** 2 + jnp.frexp(y)[1] * exp(u[1]),
+    "complex": lambda u, y: jnp.real(exp(1j * y * u[0]) * (2 + 1j)) * u[1],
+    "branch": lambda u, y: jax.lax.cond(y > 1, lambda: y * u[0] ** 2, lambda: u[0] * exp(u[1])),
+    "beta": lambda u, y: stats.beta.logpdf(y / (1 + y), y * exp(u[0]), exp(u[1])),
+}
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(np.float64, 1e-12), (np.float32, 2e-4)])
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS | SUMS if name != "loop"])
+@pytest.mark.parametrize("name", FUNCTIONS | SUMS | TYPED)
 def test_a_pass_has_the_derivatives_of_plain_autodiff(name, dtype, error):
-    function, rng = (FUNCTIONS | SUMS)[name], np.random.default_rng(1)
+    function, rng = (FUNCTIONS | SUMS | TYPED)[name], np.random.default_rng(1)
     u, y = rng.normal(size=(5, 2)), rng.gamma(2.0, size=32)
     with jax.enable_x64(True):
         every = lambda f: jax.jit(jax.vmap(jax.vmap(f, (None, 0)), (0, None)))(u, y)
         value, gradient, hessian = every(lambda *x: (function(*x), jax.grad(function)(*x), jax.hessian(function)(*x)))
         types = [jax.ShapeDtypeStruct(shape, float) for shape in [(2,), ()]]
         likelihood = Likelihood(trace(function, types), (Block((False, False)),))
+        assert local_derivatives(likelihood).can_narrow == (name != "loop")
 
         @jax.jit
         def of_pass(u, y):
@@ -101,3 +108,13 @@ def test_a_pass_has_the_derivatives_of_plain_autodiff(name, dtype, error):
     shift = (np.asarray(value) - found[0])[:1] * (dtype == np.float32)
     for ours, truth in zip((found[0] + shift, found[1], -found[2]), (value, gradient, hessian)):
         np.testing.assert_allclose(ours, truth, rtol=error, atol=error * np.abs(np.asarray(truth)).max())
+
+
+@pytest.mark.parametrize("product", [jnp.dot, jnp.convolve])
+def test_a_product_in_float32_asks_for_all_its_bits(product):
+    with jax.enable_x64(True):
+        program = trace(product, [jax.ShapeDtypeStruct((3,), float)] * 2)
+        narrowed = trace(quickened(program, [0], in_float32=True), program.input_types)
+    (node,) = [node for node in narrowed.nodes if "precision" in node.params]
+    assert narrowed.types[node.outputs[0]].dtype == np.float32
+    assert node.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2

@@ -92,7 +92,7 @@ def over_tile(function: Callable[..., Array], arguments: Sequence[Array]) -> Arr
 
 def _quickly(program: Program, arguments: Sequence[Array], is_rough: bool = False) -> list[Array]:
     by_row = [i for i, one in enumerate(arguments) if one.shape[1] > 1]
-    return over_tile(quickened(program, by_row, is_rough=is_rough), arguments)
+    return over_tile(quickened(program, by_row, in_float32=is_rough), arguments)
 
 
 @lru_cache(maxsize=256)

@@ -11,15 +11,12 @@ import numpy as np
 from jax.extend.core import Literal, Primitive, jaxprs_in_params
 
 Array = Any
-_TYPED = ("bitcast", "callback", "ffi", "random")
+_FOREIGN = ("callback", "ffi")
+_TYPED = ("bitcast", "random", *_FOREIGN)
 
 
 def narrow(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == np.float64 else array
-
-
-def widen(array: Array) -> Array:
-    return array.astype(np.float64) if array.dtype == np.float32 else array
 
 
 class Node(NamedTuple):
@@ -37,7 +34,10 @@ class Node(NamedTuple):
 
     def in_float32(self, *operands: Array) -> Array:
         retyped = lambda value: np.dtype(np.float32) if isinstance(value, np.dtype) and value == np.float64 else value
-        return self._replace(params={name: retyped(one) for name, one in self.params.items()})(*map(narrow, operands))
+        params = {name: retyped(one) for name, one in self.params.items()}
+        if "precision" in params:  # a GPU would round the factors of a product or convolution to 11 bits
+            params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
+        return self._replace(params=params)(*map(narrow, operands))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,10 +64,13 @@ class Program:
 
     @cached_property
     def can_narrow(self) -> bool:
-        """Whether its steps could run in float32: none of them depends on its type."""
-        return not any(
-            any(x in node.name for x in _TYPED) or list(jaxprs_in_params(node.params)) for node in self.nodes
-        )
+        """Whether float32 could save time. Loops and foreign calls, which cost the most, would stay in float64."""
+        return not self.has_loop and not any(x in node.name for node in self.nodes for x in _FOREIGN)
+
+    def is_typed(self, node: Node) -> bool:
+        """Whether a node works only with the types that it was traced with."""
+        is_complex = any(self.types[i].dtype == np.complex128 for i in node.inputs + node.outputs)
+        return is_complex or any(x in node.name for x in _TYPED) or bool(list(jaxprs_in_params(node.params)))
 
     @cached_property
     def has_loop(self) -> bool:

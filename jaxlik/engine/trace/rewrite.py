@@ -15,7 +15,7 @@ from jaxlik.engine import special
 from jaxlik.engine.special.elementary import logistic_tails
 from jaxlik.engine.special.jets import polynomial
 from jaxlik.engine.special.vectorised import logarithm
-from jaxlik.engine.trace.program import Array, Node, Program, flatten, narrow, trace, widen
+from jaxlik.engine.trace.program import Array, Node, Program, flatten, narrow, trace
 
 # These hold for positive arguments only, and give NaN for the others.
 _FAST = {"lgamma": special.gammaln, "digamma": special.digamma}
@@ -36,19 +36,20 @@ def improved(program: Program, *, fast: bool, parameters: int | None = None) -> 
     return trace(lambda *arguments: program(*arguments, run=_Editor(program, moving, fast)), program.input_types)
 
 
-def quickened(derivatives: Program, by_row: Sequence[int], *, is_rough: bool) -> Callable[..., list[Array]]:
+def quickened(derivatives: Program, by_row: Sequence[int], *, in_float32: bool) -> Callable[..., list[Array]]:
     """A value and its derivatives, for a pass. The inputs `by_row` vary by row. It cannot be differentiated further.
 
-    If it `is_rough`, only the work by row is in float32, since an error in the rest would add up over the rows.
+    With `in_float32`, only the work by row is in float32, since an error in the rest would add up over the rows.
     """
     varying = derivatives.reached_from(derivatives.inputs[i] for i in by_row)
     in_value = {node.outputs for node in derivatives.cut(derivatives.inputs, derivatives.outputs[:1]).nodes}
-    rounded = narrow if is_rough else lambda array: array
+    rounded = narrow if in_float32 else lambda array: array
 
     def run(node: Node, *operands: Array) -> Array:
-        if varying.isdisjoint(node.inputs):
-            return node(*map(widen, operands) if is_rough else operands)
-        if node.name in ("log", "log1p") and not is_rough:
+        if varying.isdisjoint(node.inputs) or derivatives.is_typed(node):
+            dtypes = (derivatives.types[i].dtype for i in node.inputs)
+            return node(*(one if one.dtype == dtype else one.astype(dtype) for one, dtype in zip(operands, dtypes)))
+        if node.name in ("log", "log1p") and not in_float32:
             return logarithm(*operands, plus_one=node.name == "log1p")
         if node.name == "log1p":  # XLA's takes three times as long as its log
             x = narrow(*operands)
@@ -58,7 +59,7 @@ def quickened(derivatives: Program, by_row: Sequence[int], *, is_rough: bool) ->
             # Autodiff divides by one number many times over. XLA computes its reciprocal once.
             reciprocal = rounded(lax.div(operands[-1].dtype.type(1), operands[-1]))
             return rounded(operands[0]) * reciprocal if node.name == "div" else reciprocal ** -node.params["y"]
-        return node.in_float32(*operands) if is_rough else node(*operands)
+        return node.in_float32(*operands) if in_float32 else node(*operands)
 
     return lambda *arguments: list(map(rounded, derivatives(*arguments, run=run)))
 
