@@ -13,6 +13,7 @@ from jaxlik.data.dataset import Dataset
 from jaxlik.engine.passes.derivatives import is_forward, local_derivatives
 from jaxlik.engine.passes.rows import Tiling, grid_tiling, group_tiling
 from jaxlik.engine.runtime.backend import Backend, take
+from jaxlik.engine.runtime.threads import require_unforked
 from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
@@ -172,5 +173,6 @@ class Batch:
 @contextmanager
 def computing(backend: Backend) -> Iterator[None]:
     """Float64 on the chosen device, for this thread alone. Failure is a status, so NumPy stays quiet."""
+    require_unforked()
     with jax.enable_x64(True), jax.default_device(backend.devices[0]), np.errstate(all="ignore"):
         yield

@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlik.engine.linalg import Array
-from jaxlik.engine.runtime.threads import CORES
+from jaxlik.engine.runtime.threads import CORES, require_unforked
 from jaxlik.errors import InputError
 
 Tree = TypeVar("Tree")
@@ -95,6 +95,7 @@ class Backend:
     @classmethod
     def of(cls, device: DeviceChoice = None) -> "Backend":
         """All of this process's devices of JAX's default kind, or those chosen: "cpu", "gpu", "gpu:1" or objects."""
+        require_unforked()
         if device is None:
             device = jax.default_device.value or jax.default_backend()
         if isinstance(device, str):

@@ -12,12 +12,16 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import xla_bridge
+
+from jaxlik.engine.runtime.container import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
+CORES = min(usable_cores(), 16)
 _local = threading.local()
+_is_forked = False
 
 
 @cache
@@ -65,23 +69,46 @@ def _libraries() -> Any:
     return ThreadpoolController()
 
 
-class _OneBlasThread:
-    """Idle BLAS threads spin for a while, on the cores that the tiles need. The last fit to finish lifts the limit."""
+class _OneBlasThread(threading.local):
+    """Idle BLAS threads spin for a while, on the cores that the tiles need.
+
+    Only the thread that set a limit can lift it, so fits that start on other threads meanwhile leave it alone.
+    """
+
+    _owner = threading.RLock()
 
     def __init__(self) -> None:
-        self._lock, self._users, self._limit = threading.Lock(), 0, contextlib.ExitStack()
+        self._exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
-            self._users += 1
+        with contextlib.ExitStack() as stack:
+            if self._owner.acquire(blocking=False):
+                stack.callback(self._owner.release)
+                stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+            self._exits.append(stack.pop_all())
 
     def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.close()
+        self._exits.pop().close()
 
 
 one_blas_thread = _OneBlasThread()
+
+
+def _after_fork() -> None:
+    """A child inherits none of its parent's threads, neither ours nor JAX's."""
+    global _is_forked
+    _is_forked = bool(xla_bridge._backends)  # backends_are_initialized() takes a lock, which a lost thread may hold
+    _pool.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def require_unforked() -> None:
+    """Raise in a process where JAX would hang."""
+    if _is_forked:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so JAX would hang in it. Start workers with "
+            'multiprocessing\'s "spawn" method, as in multiprocessing.get_context("spawn").Pool().'
+        )
