@@ -1,40 +1,31 @@
 """Maximum likelihood on JAX: one fit or a million, with errors that stay true when the model is wrong."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from jaxlik.imports import without_collection
-
-with without_collection():
-    from jaxlik.data.files.reading import read_table
-    from jaxlik.engine import special
-    from jaxlik.engine.runtime.cache import use_cache
-    from jaxlik.errors import DataWarning, FitWarning, InputError
-    from jaxlik.fitting.api import fit, fit_many
-    from jaxlik.fitting.estimator import estimator
-    from jaxlik.fitting.results.fits import Fit, Fits
-    from jaxlik.model import families
-    from jaxlik.model.density import Density
-    from jaxlik.model.model import Model
-    from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
-    from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
-    from jaxlik.selection import oracle
-    from jaxlik.selection.candidates.grids import grid, penalty_path
-    from jaxlik.selection.candidates.stepwise import stepwise
-    from jaxlik.selection.candidates.subsets import subsets
-    from jaxlik.selection.normalisation import check_density
-    from jaxlik.selection.result import Selection
-    from jaxlik.selection.select import select
-    from jaxlik.study.api import study
-    from jaxlik.study.results import Study
+from jaxlik import families, oracle, special
+from jaxlik.data.files.reading import read_table
+from jaxlik.engine.runtime.cache import use_cache
+from jaxlik.errors import DataWarning, FitWarning, InputError
+from jaxlik.fitting.api import fit, fit_many
+from jaxlik.fitting.estimator import estimator
+from jaxlik.fitting.results.fits import Fit, Fits
+from jaxlik.model.density import Density
+from jaxlik.model.model import Model
+from jaxlik.model.parameters import covariance, fixed, interval, ordered, positive, real, simplex, unit
+from jaxlik.model.wrappers import censored, hurdle, mixture, truncated, zero_inflated
+from jaxlik.selection.candidates.grids import grid, penalty_path
+from jaxlik.selection.candidates.stepwise import stepwise
+from jaxlik.selection.candidates.subsets import subsets
+from jaxlik.selection.normalisation import check_density
+from jaxlik.selection.result import Selection
+from jaxlik.selection.select import select
+from jaxlik.study.api import study
+from jaxlik.study.results import Study
 
 if TYPE_CHECKING:
     from jaxlik import plots as plots
     from jaxlik.cli.pages import report
-
-# These are public under their short names, as in `from jaxlik.special import betaln`.
-sys.modules.update({"jaxlik.families": families, "jaxlik.oracle": oracle, "jaxlik.special": special})
 
 __all__ = [
     "DataWarning",
