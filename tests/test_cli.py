@@ -24,7 +24,7 @@ from jaxlik.cli.models import families_for
 from jaxlik.data.tables import as_column
 
 ROOT = Path(__file__).parents[1]
-MANUAL = (ROOT / "docs/cli.md").read_text()
+MANUAL = (ROOT / "docs/cli.md").read_text(encoding="utf-8")
 MODEL = jl.families.poisson("y ~ x")
 FIT = "fit data.csv 'y ~ x' --family poisson"
 TOP = 'data = "data.csv"\nformula = "y ~ x"\n'
@@ -59,7 +59,7 @@ def run(tmp_path, monkeypatch, capsys):
 
     def run(line, config=None):
         if config is not None:
-            Path("job.toml").write_text(config)
+            Path("job.toml").write_text(config, encoding="utf-8")
         return Run(main(shlex.split(line)), *capsys.readouterr())
 
     return run
@@ -99,7 +99,7 @@ def test_parameters_and_wrappers_build_the_model(run):
 
 
 def test_paths_in_a_config_are_relative_to_it_and_flags_to_the_shell(run, monkeypatch):
-    Path("job.toml").write_text(TOP + 'family = "poisson"\nout = "own.parquet"')
+    Path("job.toml").write_text(TOP + 'family = "poisson"\nout = "own.parquet"', encoding="utf-8")
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert run("run ../job.toml").code == run("run ../job.toml --out here.json").code == 0
@@ -182,7 +182,7 @@ def test_a_mistake_in_a_config_is_located(run, text, words):
     ],
 )
 def test_a_mistake_in_the_users_python_gets_one_line(run, source, words):
-    Path("own.py").write_text(source)
+    Path("own.py").write_text(source, encoding="utf-8")
     found = run("fit data.csv --model own.py:model")
     assert (found.code, found.err.count("\n")) == (2, 1) and words in found.err
 
@@ -207,7 +207,7 @@ def test_nothing_in_a_file_is_code_or_markup(run):
     found = run("fit data.csv 'y ~ .' --family poisson --by site --out out.csv")
     assert found.code == 0 and name in found.out and not Path("ran").exists()
     assert "\x1b" not in found.out + found.err and "[red]" in found.out
-    assert '"\'=1+1"' in Path("out.csv").read_text()
+    assert '"\'=1+1"' in Path("out.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -242,11 +242,11 @@ def test_each_row_is_predicted_and_each_group_tested_by_its_own_winner(run, monk
 
 def test_a_chance_is_named_for_its_level_and_a_failed_prediction_keeps_the_fit(run):
     DATA.assign(y=np.where(DATA.y > 1, "yes", "no")).to_csv("data.csv", index=False)
-    Path("new.csv").write_text("x\n2.5\n")
+    Path("new.csv").write_text("x\n2.5\n", encoding="utf-8")
     line = "fit data.csv 'y ~ x' --family bernoulli --predict new.csv --out fit.csv"
     assert run(f"{line} --json").json["predict"][0]["prediction[yes]"] > 0.7
     Path("fit.csv").unlink()
-    Path("new.csv").write_text("z\n2.5\n")
+    Path("new.csv").write_text("z\n2.5\n", encoding="utf-8")
     found = run(line)
     assert found.code == 2 and "new.csv" in found.err and Path("fit.csv").exists()
 
@@ -256,9 +256,10 @@ def test_a_function_makes_the_data_and_its_matrices(run):
         "import numpy as np\n"
         "def genes(count):\n"
         "    rng = np.random.default_rng(0)\n"
-        "    return {'x': rng.normal(size=80)}, {'y': rng.poisson(3, (count, 80))}\n"
+        "    return {'x': rng.normal(size=80)}, {'y': rng.poisson(3, (count, 80))}\n",
+        encoding="utf-8",
     )
-    Path("new.csv").write_text("x\n0.5\n1.5\n")
+    Path("new.csv").write_text("x\n0.5\n1.5\n", encoding="utf-8")
     job = 'data = "make.py:genes"\narguments.count = 3\nformula = "y ~ x"\nfamily = "poisson"\ntest = "x"\n'
     found = run("run job.toml --json", job + 'predict = { file = "new.csv", p = [0.1, 0.9] }').json
     assert found["keys"] == [0, 1, 2] and all(row["adjusted"] >= row["pvalue"] for row in found["test"])
@@ -266,18 +267,24 @@ def test_a_function_makes_the_data_and_its_matrices(run):
 
 
 def test_a_study_runs_from_a_config(run):
-    Path("truth.py").write_text("def draw(rng, n):\n    return {'y': rng.negative_binomial(2, 0.3, n)}\n")
+    Path("truth.py").write_text(
+        "def draw(rng, n):\n    return {'y': rng.negative_binomial(2, 0.3, n)}\n", encoding="utf-8"
+    )
     study = '[study]\ntruth = "truth.py:draw"\nsizes = 60\nreplicates = 100\npopulation = 2000\ncriteria = "tic"\n'
     job = f'formula = "y"\nfamily = "poisson"\nout = "s.csv"\nreport = "s.html"\n{study}kinds = ["sandwich", "model"]'
     coverage = {
         row["kind"]: row["coverage"] for row in run("run job.toml --json", job).json["study"]["Study"]["coverage"]
     }
     assert coverage["model"] < 0.85 < coverage["sandwich"]
-    assert "coverage" in set(pd.read_csv("s.csv").table) and Path("s.html").read_text().count("<img") == 2
+    assert (
+        "coverage" in set(pd.read_csv("s.csv").table) and Path("s.html").read_text(encoding="utf-8").count("<img") == 2
+    )
 
 
 def test_a_study_may_be_a_function_that_returns_tables(run):
-    Path("own.py").write_text("import pandas as pd\ndef tables(n):\n    return {'Sizes': pd.DataFrame({'n': [n]})}")
+    Path("own.py").write_text(
+        "import pandas as pd\ndef tables(n):\n    return {'Sizes': pd.DataFrame({'n': [n]})}", encoding="utf-8"
+    )
     job = 'out = "s.csv"\n[study]\nfunction = "own.py:tables"\nn = 7'
     assert run("run job.toml --json", job).json["study"] == {"Sizes": [{"n": 7}]}
     assert "7" in run("run job.toml").out and pd.read_csv("s.csv").n.tolist() == [7]

@@ -250,7 +250,7 @@ def test_json_is_valid_and_keeps_row_labels(tmp_path):
         {"x": [0.1 + 0.2, np.nan, np.inf], "key": [("a", 1)] * 3}, index=pd.Index([*"abc"], name="row")
     )
     write_table(frame, tmp_path / "a.json")
-    rows = json.loads((tmp_path / "a.json").read_text(), parse_constant=pytest.fail)
+    rows = json.loads((tmp_path / "a.json").read_text(encoding="utf-8"), parse_constant=pytest.fail)
     assert [row["x"] for row in rows] == [0.1 + 0.2, None, None]
     assert (rows[0]["row"], rows[0]["key"]) == ("a", "('a', 1)")
 
@@ -269,7 +269,7 @@ def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(InputError, match="No space"):
         write_atomically(tmp_path / "a.html", "new")
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    assert [file.read_text(encoding="utf-8") for file in tmp_path.iterdir()] == ["old"]
 
 
 @pytest.mark.parametrize(("name", "message"), [("a.xls", "must end in"), ("nowhere/a.csv", "no folder")])

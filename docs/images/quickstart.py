@@ -9,7 +9,7 @@ import jaxlik as jl
 
 here = Path(__file__).parent
 configs = here.parents[1] / "configs"
-job = tomllib.loads((configs / "quickstart.toml").read_text())
+job = tomllib.loads((configs / "quickstart.toml").read_text(encoding="utf-8"))
 candidates = {name: jl.subsets(getattr(jl.families, name)(job["formula"])) for name in job["family"]}
 selection = jl.select(candidates, jl.read_table(configs / job["data"]), criterion=job["criterion"])
 
