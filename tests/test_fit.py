@@ -161,9 +161,11 @@ def test_a_fit_survives_pickling_and_later_edits_of_its_data():
 def test_large_data_that_changed_after_the_fit_are_noticed():
     y = np.random.default_rng(5).normal(size=(2, 140_000))
     fits = jl.fit_many(NORMAL, {}, over={"y": y})
+    before = fits.cov()[1]
     y[1, 7] += 1
+    np.testing.assert_allclose(fits[1].cov(), before, rtol=1e-12)  # from the tiles that the fit kept
     with pytest.raises(jl.InputError, match="changed"):
-        fits[1].cov()
+        pickle.loads(pickle.dumps(fits[1])).cov()
 
 
 def test_a_changed_value_is_seen_wherever_the_density_keeps_it():

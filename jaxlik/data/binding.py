@@ -192,7 +192,7 @@ class Binding:
         for name, one in self.columns.items():
             is_over = _reads_over(self.dataset, one.variables)
             (array,) = (
-                one(*_long(self.dataset, self.dataset.first, one.variables)) if is_over else self._stored(one)
+                one(*_long(self.dataset, self.dataset.first, one.variables)) if is_over else self.encoded(one)
             ).arrays
             # Arithmetic on a boolean response would run in float32.
             is_flag = array.dtype == bool and name == self.model.response
@@ -203,14 +203,15 @@ class Binding:
     def distinct_designs(self) -> list[Design]:
         return list(dict.fromkeys(self.designs.values()))
 
-    def _stored(self, encoder: Encoder) -> Encoded:
+    def encoded(self, encoder: Encoder) -> Encoded:
+        """The arrays, as they are stored, of an encoder that does not read `over`."""
         if encoder not in self.shared:
             self.shared[encoder] = encoder(self.dataset.columns, self.dataset.length)
         return self.shared[encoder]
 
     def values(self, expression: Expression) -> np.ndarray:
         """In every row, for one that does not read `over`."""
-        return widened(np.asarray(self._stored(expression).arrays[0]))
+        return widened(np.asarray(self.encoded(expression).arrays[0]))
 
     def _evaluate(self, encoder: Encoder, part: Part, copies: Copies | None, dtype: Any = None) -> Encoded:
         dataset, shared = self.dataset, lambda array, dtype=None: laid_out(array, part.rows, copies, dtype)
@@ -218,7 +219,7 @@ class Binding:
             replace(x, dtype=dtype or x.dtype) if isinstance(x, View) else x.astype(dtype or x.dtype, copy=False)
         )
         if not _reads_over(dataset, encoder.variables):
-            arrays, codes = self._stored(encoder)
+            arrays, codes = self.encoded(encoder)
             return Encoded([shared(one, dtype) for one in arrays], {name: shared(one) for name, one in codes.items()})
         if encoder.plain is not None:
             column = lambda name: plain_column(name, dataset.columns, dataset.length)

@@ -90,9 +90,9 @@ def over_tile(function: Callable[..., Array], arguments: Sequence[Array]) -> Arr
     return over_axis(lambda *member: over_axis(function, member), arguments)
 
 
-def _quickly(program: Program, arguments: Sequence[Array], is_rough: bool = False) -> list[Array]:
+def _quickly(program: Program, arguments: Sequence[Array], in_float32: bool = False) -> list[Array]:
     by_row = [i for i, one in enumerate(arguments) if one.shape[1] > 1]
-    return over_tile(quickened(program, by_row, is_rough=is_rough), arguments)
+    return over_tile(quickened(program, by_row, in_float32=in_float32), arguments)
 
 
 @lru_cache(maxsize=256)
@@ -163,10 +163,10 @@ class Terms:
     def forward(self) -> tuple[Array, list[Array], dict[tuple[int, int], Array]]:
         """The value, each first derivative and minus each second derivative in the local values, all (m, T)."""
         likelihood, count = self.likelihood, len(self.likelihood.locals)
-        is_rough = self.theta.dtype == np.float32
-        program = (pilot_derivatives if is_rough else local_derivatives)(likelihood)
+        in_float32 = self.theta.dtype == np.float32
+        program = (pilot_derivatives if in_float32 else local_derivatives)(likelihood)
         values = [self.predictor(one.design, self.theta[:, one.start : one.stop]) for one in likelihood.locals]
-        results = [jnp.broadcast_to(one, self.shape) for one in _quickly(program, values + self.data, is_rough)]
+        results = [jnp.broadcast_to(one, self.shape) for one in _quickly(program, values + self.data, in_float32)]
         return results[0], results[1 : 1 + count], dict(zip(pairs(count), results[1 + count :]))
 
     def along_coordinates(self, function: Callable[[Array], Array]) -> Callable[[Array], Array]:

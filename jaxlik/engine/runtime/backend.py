@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlik.engine.arrays import Array, Tree, namespace, padded, record, size_class
 from jaxlik.engine.runtime.memory import require_memory
-from jaxlik.engine.runtime.threads import CORES
+from jaxlik.engine.runtime.threads import CORES, require_unforked
 from jaxlik.errors import InputError, warn
 
 DeviceChoice = Any  # a name such as "gpu:1", one JAX device or several, or None
@@ -192,5 +192,6 @@ class Backend:
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
         """Float64 on these devices, for this thread alone. Failure is a status, so NumPy stays quiet."""
+        require_unforked()
         with jax.enable_x64(True), jax.default_device(self.devices[0]), np.errstate(all="ignore"):
             yield
