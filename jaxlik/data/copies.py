@@ -1,6 +1,6 @@
 """A data set's arrays on an accelerator. Each is sent once, as it is, and is surveyed and sorted there."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,19 +44,18 @@ def wide_type(array: Array) -> np.dtype:
 
 
 class Survey(NamedTuple):
-    is_finite: bool
-    is_positive: bool
-    is_whole: bool
-    is_sorted: bool
-    runs: int  # of equal values
+    """All but the first are known only for labels and weights."""
+
+    is_finite: Any
+    is_positive: Any = None
+    is_whole: Any = None
+    is_sorted: Any = None
+    runs: Any = None  # of equal values
 
 
-def _survey(arrays: Mapping[str, Array]) -> dict[str, Survey]:
-    def one(x: Array) -> Survey:
-        order = ((x[1:] >= x[:-1]).all(), (x[1:] != x[:-1]).sum() + 1) if x.ndim == 1 else (False, 0)
-        return Survey(jnp.isfinite(x).all(), (x > 0).all(), (x == jnp.floor(x)).all(), *order)  # type: ignore[arg-type]
-
-    return {name: one(array) for name, array in arrays.items()}
+def _survey(has_role: tuple[bool, ...], arrays: list[Array]) -> list[Survey]:
+    more = lambda x: ((x > 0).all(), (x == jnp.floor(x)).all(), (x[1:] >= x[:-1]).all(), (x[1:] != x[:-1]).sum() + 1)
+    return [Survey(jnp.isfinite(x).all(), *more(x) if flag else ()) for x, flag in zip(arrays, has_role)]
 
 
 def _sort(labels: Array, arrays: list[Array]) -> tuple[Array, Array, list[Array], Array]:
@@ -98,12 +97,11 @@ class Copies:
             return View(array[0], dtype or wide_type(array), shape=array.shape, **where)  # type: ignore[arg-type]
         return View(self.of(array), dtype or wide_type(array), **where)  # type: ignore[arg-type]
 
-    def survey(self, arrays: Mapping[str, Array]) -> dict[str, Survey]:
+    def survey(self, arrays: Mapping[str, Array], roles: Collection[str] = ()) -> dict[str, Survey]:
         size = sum(one.nbytes for one in arrays.values() if isinstance(one, np.ndarray) and id(one) not in self.sent)
         self.backend.require_memory(2.0 * size, "The data and their tiles")
-        # Positions, not names, so that other tables share the program.
-        found = self.backend.fetch(_survey, dict(enumerate(map(self.of, arrays.values())))) if arrays else {}
-        return dict(zip(arrays, found.values()))
+        has_role, copies = tuple(name in roles for name in arrays), list(map(self.of, arrays.values()))
+        return dict(zip(arrays, self.backend.fetch(_survey, has_role, copies, static=1))) if arrays else {}
 
     def factor(self, labels: Array, survey: Survey, arrays: list[Array] | None = None) -> Factor:
         """The levels of some labels, and either the `arrays` in their order or else each row's code."""

@@ -153,6 +153,11 @@ class Dataset:
     def _copies(self) -> dict[Backend, Copies]:
         return {}
 
+    @property
+    def clusters(self) -> int:
+        """How many there are in all, or 0."""
+        return 0 if self.cluster is None else len(self.cluster_labels.levels)  # type: ignore[union-attr, arg-type]
+
     @cached_property
     def first(self) -> Part:
         return self.part(np.zeros(1, int))
@@ -265,7 +270,7 @@ def read_dataset(
     unseen = {
         name: x for name, x in unseen.items() if len(x) and (name in roles.values() or not columns[name].is_finite)
     }
-    surveys = {} if copies is None else copies.survey(unseen)
+    surveys = {} if copies is None else copies.survey(unseen, roles.values())
     for name, survey in surveys.items():
         columns[name] = columns[name]._replace(is_finite=True) if survey.is_finite else as_column(unseen[name], name)
     surveys = {name: survey for name, survey in surveys.items() if survey.is_finite}

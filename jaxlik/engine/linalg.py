@@ -53,9 +53,10 @@ def product(left: Array | None, right: Array | None) -> Array:
     """left @ right, where None is the identity."""
     if left is None or right is None:
         return right if left is None else left
-    if 0 < left.shape[2] <= 3 and max(len(left), len(right)) >= 32:
+    xp = namespace(left, right)
+    if 0 < left.shape[2] <= (3 if xp is np else 6) and max(len(left), len(right)) >= 32:
         return sum(left[:, :, i, None] * right[:, None, i] for i in range(left.shape[2]))
-    if namespace(left, right) is np:
+    if xp is np:
         # NumPy hands a stack to BLAS only if each matrix is contiguous.
         left, right = (x if x.itemsize in x.strides[1:] else np.ascontiguousarray(x) for x in (left, right))
     return left @ right

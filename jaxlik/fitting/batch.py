@@ -150,6 +150,8 @@ class Batch:
             work = max(min(len(local_derivatives(likelihood).nodes) / 40, 4), (count + 1) ** 2 / 4)
         cost = max(0.8 * (total if members < 8 else own), work, self._loop_work, 1)
         elements = max(self.backend.tile_elements >> int(np.log2(cost)), 1024)
+        if members < 8 and self.backend.is_resident and not self.backend.is_cpu:
+            elements = max(elements, self.backend.scratch // (16 * total))  # one slab needs no slicing
         is_whole, is_costly = not likelihood.rowwise, likelihood.is_costly
         if self.is_ragged:
             overhead = 8 + likelihood.size**2 / (2 + total)
@@ -167,8 +169,7 @@ class Batch:
         lengths, start, dataset = self.lengths, 0, self.dataset
         if self.backend.is_resident and (dataset.cluster is not None or dataset.lags is not None):
             # A program holds the scores of all its members' clusters, or rows.
-            units = dataset.length if dataset.cluster_labels is None else len(dataset.cluster_labels.levels)  # type: ignore[arg-type]
-            matrices += 2 * min(units, int(lengths.max())) * (self.layout.size + 1)
+            matrices += 2 * min(dataset.clusters or dataset.length, int(lengths.max())) * (self.layout.size + 1)
         is_rising = self.is_ragged and lengths.max() > 2 * lengths.mean()
         order = np.argsort(lengths, kind="stable") if is_rising else np.arange(len(self))
         while start < len(self):

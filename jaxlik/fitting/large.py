@@ -18,6 +18,7 @@ from jaxlik.fitting.objective import TiledData
 from jaxlik.inference import meat
 
 _PROBES = 32
+_SADDLES = 4
 
 
 def _posed(batch: Batch) -> tuple[MatrixFree, dict[int, str]]:
@@ -72,16 +73,19 @@ def solve_member(batch: Batch) -> dict[str, Any] | str:
         return faults[0]
     start = descend(objective.loss, objective.whole, _start(batch), descent or Descent(), seed)
     is_plain = [one.design is None for one in layout.likelihood.locals for _ in range(one.start, one.stop)]
-    found = maximise(objective, start[None], layout.likelihood.saturates[None] & is_plain, Order.NEWTON)
-    beta, status, at_edge, direction = (
-        one[0] for one in (found.position, found.status, found.at_edge, found.direction)
-    )
-    at, size = objective.holding(found.at_edge).at(beta), np.nan_to_num(np.abs(direction))
+    for _ in range(_SADDLES):
+        found = maximise(objective, start[None], layout.likelihood.saturates[None] & is_plain, Order.NEWTON)
+        beta, status, at = found.position[0], found.status[0], objective.holding(found.at_edge).at(found.position[0])
+        weak = at.weak_direction() if status <= Status.BOUNDARY else None
+        if weak is None or not (curvature := at.along(weak)) < -1e-6 * (weak**2 @ at.scale):
+            break
+        start = beta + weak / np.sqrt(-curvature)  # off a saddle
+    at_edge, direction = found.at_edge[0], np.nan_to_num(found.direction[0])
     fields = {"beta": beta, "n": at.count.sum(), "is_active": True, "at_edge": at_edge}
     fields["estimate"] = layout.links.reported(found.position)[0] * (np.nan if status == Status.INVALID else 1)
     fields["loglik"] = found.value[0] + float(at.loss.penalty_at(beta, objective.whole))
-    fields["blame"] = np.sign(np.nan_to_num(direction)) * (size > size.max() / 2)
-    if status <= Status.BOUNDARY and at.is_definite(~at_edge):
+    fields["blame"] = np.sign(direction) * (abs(direction) > abs(direction).max() / 2)
+    if status <= Status.BOUNDARY and weak is None:
         trace, fields["trace_error"] = matrix_free.trace(at, _factors(at, batch))
         fields["trace"], fields["clusters"] = (
             trace + at_edge.sum(),
@@ -96,7 +100,7 @@ def chosen_variances(batch: Batch, beta: np.ndarray, positions: Sequence[int], k
     if kind not in ("model", "sandwich", "cluster", "hac"):
         raise InputError(f"The {kind!r} covariance needs matrices, which a model of this size does not have.")
     at, slopes = _posed(batch)[0].at(beta), batch.layout.links.gradients(beta, positions)
-    solution, is_solved = at.solve(slopes, 1e-7)
+    solution, is_solved, _ = at.solve(slopes, 1e-7)
     variances = (slopes * solution).sum(axis=1)
     if kind != "model":
         cluster, lags = np.asarray(at.whole.tile.cluster) if kind == "cluster" else None, batch.dataset.lags

@@ -35,14 +35,15 @@ class Links:
 
     def reported(self, beta: Array) -> Array:
         """(m, P)"""
-        estimate = beta.copy("K")
+        estimate = namespace(beta).copy(beta)
         for link, shape, where in self:
             estimate = put(estimate, np.s_[:, where], link.reported(beta[:, where], shape))
         return estimate
 
     def to_reported(self, beta: Array, changes: Array) -> Array:
         """Columns of small changes in β, (m or 1, P, ·), as changes in what is reported."""
-        result = namespace(beta).broadcast_to(changes, (len(beta), *changes.shape[1:])).copy("K")
+        xp = namespace(beta)
+        result = xp.copy(xp.broadcast_to(changes, (len(beta), *changes.shape[1:])))
         for link, shape, where in self:
             if isinstance(link, Elementwise):
                 moved = link.slope(beta[:, where])[:, :, None] * result[:, where]

@@ -88,7 +88,8 @@ class TiledData:
         reader = binding if is_own or binding.sample is None else binding.sample
         inputs = layout.inputs(reader, sources, whole.is_ragged, backend)
         inputs = inputs if part.redrawn is None else _with_redrawn(part, inputs)
-        clusters = 0 if dataset.cluster is None else len(dataset.cluster_labels.levels)  # type: ignore[union-attr, arg-type]
+        # Nobody asks for the clustered errors of a replicate.
+        clusters = 0 if part.redrawn is not None else dataset.clusters
         if clusters and dataset.is_grouped:
             clusters = int(np.asarray(dataset.cluster)[inputs.part.rows].max(initial=0)) + 1
         plan = Rows.plan(dataset.lengths[as_run(sources)], whole.tiling, whole.is_ragged, clusters)

@@ -152,17 +152,17 @@ class Backend:
     @cached_property
     def scratch(self) -> int:
         """The bytes that a pass may use for one tile."""
-        return 2**27 if self.is_cpu else size_class(self.free_memory() // 16)
+        return 2**27 if self.is_cpu else size_class(self.free_memory() // 8)
 
     @property
     def tile_elements(self) -> int:
         """Members × rows in one tile: what a CPU's cache holds, or a small share of an accelerator's free memory."""
-        return (2**18 if self.is_cpu else min(2**24, self.scratch // 128)) * len(self.devices)
+        return (2**18 if self.is_cpu else min(2**24, self.scratch // 256)) * len(self.devices)
 
     @property
     def chunk_elements(self) -> int:
         """How many numbers the members that are solved together may hold."""
-        return self.scratch // 8 if self.is_resident and not self.is_cpu else HOST_ELEMENTS
+        return self.scratch // 16 if self.is_resident and not self.is_cpu else HOST_ELEMENTS
 
     def sharding(self, axis: int | None = None) -> Any:
         """Split on `axis` across the devices, or whole on each."""

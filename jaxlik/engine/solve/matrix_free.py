@@ -7,7 +7,7 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from jaxlik.engine.arrays import Array
+from jaxlik.engine.arrays import Array, choose
 from jaxlik.engine.passes.likelihood import Sums
 from jaxlik.engine.passes.sums import Order
 from jaxlik.engine.runtime.progress import tick
@@ -74,10 +74,15 @@ class Curvature:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (_WIDTH, max(len(self.count), len(self.phi))))
         scale = (self.times_scores(signs[:, : len(self.count)] * np.sqrt(self.count)) ** 2).mean(axis=0)
         scale += np.abs(_penalty_times(self.loss, self.phi, self.whole, signs[0, : len(self.phi)]))
+        # Where every row has the same score, only H itself shows a size.
+        scale = np.maximum(scale, 1e-6 * np.abs(self._apply(_hessian_times, signs[:1, : len(self.phi)])[0]))
         return np.where(scale > 0, scale, 1.0)
 
-    def solve(self, right: np.ndarray, tolerance: float, damping: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
-        """(H + λD)⁻¹ times each row of `right` by conjugate gradients; and whether that was definite, and solved."""
+    def solve(self, right: np.ndarray, tolerance: float, damping: float = 0.0) -> tuple[np.ndarray, ...]:
+        """(H + λD)⁻¹ times each row of `right` by conjugate gradients, and whether that was definite and solved.
+
+        Last comes the direction in which each search ended.
+        """
         solution, residual = np.zeros_like(right), right.copy()
         direction = residual / self.scale
         size = (residual * direction).sum(axis=1)
@@ -95,17 +100,18 @@ class Curvature:
             residual[going] -= step * product
             scaled = residual[going] / self.scale
             before, size[going] = size[going], (residual[going] * scaled).sum(axis=1)
-            direction[going] = scaled + (size[going] / before)[:, None] * along
+            direction[going] = choose(is_definite[going], scaled + (size[going] / before)[:, None] * along, along)
             tick()
-        return solution, is_definite & (size <= goal)
+        return solution, is_definite & (size <= goal), direction
 
     def along(self, step: np.ndarray) -> float:
         return self._apply(_hessian_times, step[None])[0] @ step
 
-    def is_definite(self, is_free: np.ndarray) -> bool:
+    def weak_direction(self) -> np.ndarray | None:
         """A random right side has a part in every direction, so it meets any that is flat or curves upwards."""
-        probe = np.random.default_rng(0).normal(size=(1, len(self.phi))) * np.sqrt(self.scale) * is_free
-        return self.solve(probe, 1e-5)[1][0]
+        probe = np.random.default_rng(0).normal(size=(1, len(self.phi))) * np.sqrt(self.scale) * self.whole.members.free
+        _, is_definite, direction = self.solve(probe, 1e-5)
+        return None if is_definite[0] else direction[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +153,6 @@ class MatrixFree(Objective):
 def trace(at: Curvature, factors: np.ndarray) -> tuple[float, float]:
     """Hutchinson's estimate of tr(H⁻¹M) and its standard error, if M is the covariance of `times_scores(factors)`."""
     probes = at.times_scores(factors)
-    solution, is_solved = at.solve(probes, 1e-3)
+    solution, is_solved, _ = at.solve(probes, 1e-3)
     draws = np.where(is_solved, (probes * solution).sum(axis=1), np.nan)
     return float(draws.mean()), float(draws.std(ddof=1) / np.sqrt(len(draws)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -42,7 +43,7 @@ def matrix_by_matrix(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _unbatched(node: Node, *operands: Array) -> Array:
     if node.name in _LAPACK and (batch := operands[0].shape[:-2]):
-        results = by_matrix(node, *(one.reshape(-1, *one.shape[len(batch) :]) for one in operands))
+        results = by_matrix(partial(node), *(one.reshape(-1, *one.shape[len(batch) :]) for one in operands))
         return jax.tree.map(lambda one: one.reshape(*batch, *one.shape[1:]), results)
 
     def body(value: Any) -> Any:
