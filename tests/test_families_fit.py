@@ -145,3 +145,11 @@ def test_level_too_rare_for_the_start_to_see_is_still_fitted():
     y = np.where(np.arange(50_000) == 17, 3, np.arange(50_000) % 3)
     fit = jl.fit(families.ordinal("y"), {"y": y})
     np.testing.assert_allclose(special.expit(fit.estimate), np.cumsum(np.bincount(y))[:-1] / len(y), rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", [families.ordinal, families.categorical])
+def test_many_levels_give_their_shares(family):
+    counts = np.random.default_rng(0).integers(3, 9, 40)
+    fit = jl.fit(family("y"), {"y": np.repeat(np.arange(40), counts)})
+    assert fit.loglik == pytest.approx(counts @ np.log(counts / counts.sum()), abs=1e-6)
+    assert fit.effective_params == pytest.approx(39, abs=1e-3)

@@ -33,7 +33,17 @@ def test_each_layer_imports_only_those_above_it(layer):
 
 
 def test_import_loads_no_heavy_library():
-    heavy = ["formulaic", "matplotlib", "optax", "pandas", "pyarrow", "pydantic", "scipy.stats", "typer"]
+    heavy = [
+        "formulaic",
+        "matplotlib",
+        "optax",
+        "pandas",
+        "pyarrow",
+        "pydantic",
+        "scipy.special",
+        "scipy.stats",
+        "typer",
+    ]
     code = f"import sys, jaxlik; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

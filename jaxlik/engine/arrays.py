@@ -61,8 +61,8 @@ def pick(condition: Array, yes: Tree, no: Tree) -> Tree:
 def choose(condition: Array, yes: Tree, no: Tree) -> Tree:
     """For each member, its part of one tree or of the other."""
     xp = namespace(condition)
-    if xp is np and (condition.all() or not condition.any()):
-        return yes if condition.all() else no
+    if xp is np and (chosen := np.count_nonzero(condition)) in (0, len(condition)):
+        return yes if chosen else no
     return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)
 
 
@@ -117,8 +117,9 @@ def updated(
     """
     count = len(condition)
     if namespace(condition) is np:
-        if (index := np.flatnonzero(condition)).size in (0, count):
-            return function(current, condition, *arguments) if index.size else current
+        if (chosen := np.count_nonzero(condition)) in (0, count):
+            return function(current, condition, *arguments) if chosen else current
+        index = np.flatnonzero(condition)
         part = function(members_of(current, index), condition[index], *take(arguments, index))
         return put(jax.tree.map(np.copy, current), index, part)
     if count <= block:
@@ -199,5 +200,5 @@ def padded(index: np.ndarray, length: int) -> np.ndarray:
 
 def as_run(index: np.ndarray) -> slice | np.ndarray:
     """An index as a slice, if it is one."""
-    is_run = index[-1] - index[0] == len(index) - 1 and (index[1:] > index[:-1]).all()
+    is_run = index[-1] - index[0] == len(index) - 1 and (len(index) < 3 or (index[1:] > index[:-1]).all())
     return slice(int(index[0]), int(index[-1]) + 1) if is_run else index

@@ -118,7 +118,7 @@ def solve_lower(lower: Array, vector: Array, *, transposed: bool = False) -> Arr
             return by_matrix(solve, lower, vector[..., None])[..., 0]
         # Reversed, a lower triangle is an upper one, on which elimination never pivots.
         upper, side = (transpose(lower), slice(None)) if transposed else (lower[:, ::-1, ::-1], slice(None, None, -1))
-        return np.linalg.solve(_invertible(upper), vector[:, side, None])[:, side, 0]
+        return _eliminate(np.linalg.solve, upper, vector[:, side, None])[:, side, 0]
     solved = []
     for j in range(lower.shape[1])[:: -1 if transposed else 1]:
         solved.append(vector[:, -1 if transposed else 0] / lower[:, j, j])
@@ -136,7 +136,7 @@ def invert_lower(lower: Array) -> Array:
         if xp is jnp:
             return by_matrix(partial(solve_triangular, lower=True), lower, jnp.broadcast_to(identity, lower.shape))
         # Elimination on an upper triangle never pivots, so zeros stay exact.
-        return transpose(np.linalg.inv(_invertible(transpose(lower))))
+        return transpose(_eliminate(np.linalg.inv, transpose(lower)))
     lower = np.asfortranarray(lower) if xp is np else lower
     rows, rest = [], xp.zeros_like(lower) + identity
     for j in range(len(identity)):
@@ -145,9 +145,11 @@ def invert_lower(lower: Array) -> Array:
     return transpose(_stack(rows))
 
 
-def _invertible(triangle: np.ndarray) -> np.ndarray:
-    is_sound = (np.abs(diagonal(triangle)) > 0).all(axis=1)
-    return triangle if is_sound.all() else np.where(is_sound[:, None, None], triangle, np.nan)
+def _eliminate(routine: Callable[..., Array], triangle: np.ndarray, *right: np.ndarray) -> np.ndarray:
+    try:
+        return routine(triangle, *right)
+    except np.linalg.LinAlgError:
+        return routine(np.where((np.abs(diagonal(triangle)) > 0).all(axis=1)[:, None, None], triangle, np.nan), *right)
 
 
 def equilibrate(matrix: Array, floor: Array = 0.0) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ explained sum of squares when a column of ones is regressed on the scores and th
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import chdtrc
+import scipy
 
 from jaxlik.engine import linalg
 from jaxlik.engine.arrays import Array
@@ -30,4 +30,4 @@ def outer_product_test(totals: np.ndarray, size: int, free: np.ndarray) -> tuple
     gram = totals.reshape(len(totals), 1 + size * (size + 3) // 2, -1)
     white, rank = whitener(gram[:, 1:, 1:])
     statistic = np.where(rank > free, (linalg.apply(white, gram[:, 0, 1:]) ** 2).sum(axis=1), np.nan)
-    return statistic, rank - free, chdtrc(rank - free, statistic)
+    return statistic, rank - free, scipy.special.chdtrc(rank - free, statistic)

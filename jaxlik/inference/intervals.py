@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxlik.engine.linalg import transpose
 from jaxlik.errors import check_probability
@@ -17,7 +17,7 @@ def critical_value(level: float, degrees: np.ndarray) -> np.ndarray:
     check_probability("level", level)
     distinct, position = np.unique(degrees, return_inverse=True)
     tail = (1 - level) / 2
-    return -np.where(np.isinf(distinct), special.ndtri(tail), special.stdtrit(distinct, tail))[position]
+    return -np.where(np.isinf(distinct), scipy.special.ndtri(tail), scipy.special.stdtrit(distinct, tail))[position]
 
 
 def percentiles(replicates: np.ndarray, level: float, degrees: np.ndarray) -> np.ndarray:
@@ -27,7 +27,7 @@ def percentiles(replicates: np.ndarray, level: float, degrees: np.ndarray) -> np
     (2015) expanded percentiles allow for both.
     """
     degrees = np.asarray(degrees)
-    tail = special.ndtr(-critical_value(level, degrees) * np.sqrt(1 + 1 / degrees))[..., None, None]
+    tail = scipy.special.ndtr(-critical_value(level, degrees) * np.sqrt(1 + 1 / degrees))[..., None, None]
     count = (~np.isnan(replicates)).sum(axis=-2, keepdims=True)
     rank = np.clip(np.concatenate([tail, 1 - tail], axis=-2) * (count + 1) - 1, 0, np.maximum(count - 1, 0))
     ordered = np.sort(replicates, axis=-2)

@@ -1,7 +1,7 @@
 """Test statistics and their tail probabilities. Matrices are in coordinates where the information is the identity."""
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxlik.engine import linalg
 from jaxlik.errors import check_choice
@@ -26,9 +26,9 @@ def efficient_rows(rows: np.ndarray, information: np.ndarray) -> np.ndarray:
 
 def chi2_tail(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """P(χ² > statistic). Where the covariance has finite `degrees` of freedom, statistic / df is F instead."""
-    tail = special.chdtrc(df, statistic)
+    tail = scipy.special.chdtrc(df, statistic)
     is_known = np.isinf(degrees)
-    return tail if is_known.all() else np.where(is_known, tail, special.fdtrc(df, degrees, statistic / df))
+    return tail if is_known.all() else np.where(is_known, tail, scipy.special.fdtrc(df, degrees, statistic / df))
 
 
 def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -41,7 +41,7 @@ def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     top = weights.max(axis=1)
     x, weights = np.minimum(x / top, 1e4 + 10 * weights.shape[1]), weights / top[:, None]
     if weights.shape[1] == 1:
-        return special.chdtrc(1, x)
+        return scipy.special.chdtrc(1, x)
     is_small, x = x < 1e-30, np.maximum(x, 1e-30)
     is_upper = x > weights.sum(axis=1)
     low, high = np.where(is_upper, 0.0, -(weights.shape[1] / 2 + 1) / x), np.where(is_upper, 0.5, -1 / x)
@@ -64,7 +64,7 @@ def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def ratio_tail(statistic: np.ndarray, weights: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """The p-value of a likelihood ratio. With few clusters it is raised just as F raises that of χ²."""
     tail = weighted_chi2_tail(statistic, weights)
-    return tail if np.isinf(degrees).all() else chi2_tail(special.chdtri(df, tail), df, degrees)
+    return tail if np.isinf(degrees).all() else chi2_tail(scipy.special.chdtri(df, tail), df, degrees)
 
 
 def simulated_tail(statistic: np.ndarray, null: np.ndarray) -> np.ndarray:

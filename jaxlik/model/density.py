@@ -4,6 +4,8 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
+from types import FunctionType
 from typing import Any, Literal
 
 from jaxlik.engine.arrays import Array, namespace
@@ -103,8 +105,15 @@ class Density:
 
 def arguments_of(function: Function) -> dict[str, inspect.Parameter]:
     """The named arguments of a function, in order."""
+    return dict((_of_plain_function if isinstance(function, FunctionType) else _named_arguments)(function))
+
+
+def _named_arguments(function: Function) -> dict[str, inspect.Parameter]:
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     return {name: one for name, one in inspect.signature(function).parameters.items() if one.kind not in variadic}
+
+
+_of_plain_function = lru_cache(maxsize=256)(_named_arguments)
 
 
 def call(function: Function, values: Mapping[str, Any], *leading: Any) -> Any:

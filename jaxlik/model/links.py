@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxlik.engine.arrays import Array, namespace
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlik.engine.passes.likelihood import Likelihood, Tile
+from jaxlik.engine.passes.likelihood import Block, Likelihood, Tile
 from jaxlik.engine.special.vectorised import apart, read_only
 from jaxlik.engine.trace.program import Array, Program, trace
 from jaxlik.engine.trace.rewrite import quickened, without_data_terms
@@ -237,10 +237,15 @@ class Terms:
         values = self.likelihood.locals
         if not self.likelihood.rowwise or all(one.design is None for one in values):
             return covariance[:, None]
-        x = [jnp.ones((1, 1, 1)) if one.design is None else self.tile.designs[one.design] for one in values]
-        entries = {}
-        for a, b in pairs(len(values)):
-            part = covariance[:, values[a].start : values[a].stop, values[b].start : values[b].stop]
-            entries[a, b] = entries[b, a] = jnp.broadcast_to((x[a] * matmul(part, x[b])).sum(axis=1), self.shape)
-        order = range(len(values))
-        return jnp.stack([jnp.stack([entries[a, b] for b in order], -1) for a in order], -2)
+        blocks = list(zip(self.likelihood.blocks, self.likelihood.slices))
+
+        def entries(left: Block, rows: slice, right: Block, columns: slice) -> Array:
+            x, y = (
+                jnp.ones((1, 1, 1)) if one.design is None else self.tile.designs[one.design] for one in (left, right)
+            )
+            part = covariance[:, rows, columns].reshape(len(covariance), -1, right.width)
+            half = matmul(part, y).reshape(len(part), left.size, left.width, right.size, -1)
+            found = jnp.moveaxis((half * x[:, None, :, None]).sum(axis=2), -1, 1)
+            return jnp.broadcast_to(found, (*self.shape, left.size, right.size))
+
+        return jnp.block([[entries(*left, *right) for right in blocks] for left in blocks])

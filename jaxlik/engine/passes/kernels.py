@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.runtime.backend import Backend, cpu_options
-from jaxlik.engine.trace.cost import matrix_by_matrix
+from jaxlik.engine.trace.cost import calls_lapack, matrix_by_matrix
 from jaxlik.engine.trace.program import equations
 
 # A function `(terms, *arrays)` that runs under jit. Compiled code is cached on its hash.
@@ -47,7 +47,7 @@ def _on_tile(call: Call, members: tuple, tile: Tile) -> Any:
     def kernel(members: tuple, tile: Tile) -> Any:
         return call.kernel(Terms(call.likelihood, members[0], members[1], tile), *members[2:])
 
-    return matrix_by_matrix(kernel, members, tile) if call.likelihood.calls_lapack else kernel(members, tile)
+    return matrix_by_matrix(kernel, members, tile) if calls_lapack(call.likelihood.program) else kernel(members, tile)
 
 
 @cache
@@ -69,11 +69,14 @@ def _fitted(call: Call, backend: Backend, most: int, is_alone: bool, structure: 
     compiled, (size, rows) = _compiled(is_alone and backend.is_cpu), (len(members[0]), tile.count.shape[1])
     while True:
         traced = compiled.trace(call, members, tile)
+        steps = list(equations(traced.jaxpr.jaxpr))
         # Within a program, the kernel is compiled by itself only if all its arrays together would be too many.
-        if not is_alone and _bytes(traced.jaxpr.jaxpr) <= most:
+        if not is_alone and sum(_bytes(x) for step in steps for x in step.outvars) <= most:
             break
         memory = traced.lower().compile().memory_analysis()
-        if (excess := (memory.temp_size_in_bytes if memory else 0) / most) <= 1:
+        # A CPU's library for products keeps scratch of its own, which the compiler does not report.
+        products = [_bytes(x) for step in steps if step.primitive.name == "dot_general" for x in step.outvars]
+        if (excess := max([memory.temp_size_in_bytes if memory else 0, *products]) / most) <= 1:
             break
         fewer = rows
         if call.likelihood.rowwise:
@@ -85,8 +88,8 @@ def _fitted(call: Call, backend: Backend, most: int, is_alone: bool, structure: 
     return partial(compiled, call)
 
 
-def _bytes(jaxpr: Any) -> int:
-    return 8 * sum(math.prod(getattr(x.aval, "shape", ())) for one in equations(jaxpr) for x in one.outvars)
+def _bytes(variable: Any) -> int:
+    return 8 * math.prod(getattr(variable.aval, "shape", ()))
 
 
 def _divisor(whole: int, most: float) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxlik.engine.trace.cost import calls_lapack, operations
+from jaxlik.engine.trace.cost import operations
 from jaxlik.engine.trace.program import Array, Program
 
 _COSTLY = 2**12  # numbers computed for one unit
@@ -74,10 +74,6 @@ class Likelihood:
     def is_costly(self) -> bool:
         """Whether a unit is so much work, as a series or a matrix is, that padding would cost more than compiling."""
         return self.rowwise and operations(self.program) > _COSTLY
-
-    @cached_property
-    def calls_lapack(self) -> bool:
-        return calls_lapack(self.program)
 
 
 class Tile(NamedTuple):

@@ -161,8 +161,8 @@ class Problem:
 
     def float32_values(self, candidates: Array) -> Array:
         """(C, m): the objective at each of the (C, m, P) φ, up to a constant, from one pass."""
-        thetas = stacked(self.members.theta, candidates)
-        values = self.total(_float32_values, candidates[0], thetas.swapaxes(0, 1)).T
+        thetas = namespace(candidates).stack(list(map(self.members.theta, candidates)), axis=1)
+        values = self.total(_float32_values, candidates[0], thetas).T
         return values if self.penalty is None else values - stacked(lambda phi: self.penalty_at(phi)[0], candidates)
 
     def total(self, kernel: Kernel, phi: Array, *arrays: Array) -> Array:

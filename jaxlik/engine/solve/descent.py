@@ -14,7 +14,7 @@ from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.passes.problem import Members, Problem
 from jaxlik.engine.runtime.progress import tick
-from jaxlik.engine.trace.cost import matrix_by_matrix
+from jaxlik.engine.trace.cost import calls_lapack, matrix_by_matrix
 
 _STRIDE = 25  # steps between looks at the loss, and between chances to interrupt
 
@@ -71,7 +71,7 @@ def of_loss(static: int = 1) -> Callable[[Callable], Callable]:
     def compiled(function: Callable) -> Callable:
         def safely(*arguments: Any) -> Any:
             bound, rest = partial(function, *arguments[:static]), arguments[static:]
-            return matrix_by_matrix(bound, *rest) if arguments[0].likelihood.calls_lapack else bound(*rest)
+            return matrix_by_matrix(bound, *rest) if calls_lapack(arguments[0].likelihood.program) else bound(*rest)
 
         return jax.jit(safely, static_argnums=range(static))
 

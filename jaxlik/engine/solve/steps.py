@@ -97,8 +97,10 @@ def unstarted(start: Array, blank: Sums, before: Array) -> State:
 
 def advance(tier: Tier, state: State, new: Point, is_first: Array, saturates: Array, damped: Callable) -> State:
     """Accept or refuse the trial, now assessed as `new`; give a verdict if one is due; and pick the next trial."""
-    begin, judge = partial(_begin, tier, state, new, saturates), partial(_judge, tier, state, new, saturates)
-    judged = pick(is_first, begin(), judge()) if namespace(is_first) is not np else (begin if is_first else judge)()
+    if namespace(is_first) is not np:
+        judged = pick(is_first, _begin(tier, state, new, saturates), _judge(tier, state, new, saturates))
+    elif (judged := (_begin if is_first else _judge)(tier, state, new, saturates))[0].verdict.all():
+        return judged[0]
     return _propose(tier, *judged, saturates, damped)
 
 

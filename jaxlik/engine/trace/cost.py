@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ _LAPACK |= {"eig", "eigh", "schur", "hessenberg", "tridiagonal"}
 _WHILE_STEPS = 16  # a guess, where a loop's length is not known
 
 
+@lru_cache(maxsize=256)
 def operations(program: Program) -> int:
     """About how many numbers it computes."""
     return sum(_operations(node, (program.types[i] for i in node.outputs)) for node in program.nodes)
@@ -29,6 +30,7 @@ def _operations(step: Any, results: Iterable[Any]) -> int:
     return steps * sum(_operations(one, (x.aval for x in one.outvars)) for one in inner)
 
 
+@lru_cache(maxsize=256)
 def calls_lapack(program: Program) -> bool:
     inner = (one for node in program.nodes for jaxpr in jaxprs_in_params(node.params) for one in equations(jaxpr))
     return any(one.primitive.name in _LAPACK for one in (*program.nodes, *inner))

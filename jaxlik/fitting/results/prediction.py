@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import ndtri_exp
+import scipy
 
 from jaxlik.engine import linalg
 from jaxlik.engine.runtime.memory import require_memory
@@ -160,7 +160,9 @@ def residuals(results: "Results", data: Any = None, *, seed: int = 0) -> np.ndar
             # A negative label keeps these streams apart from those that may have simulated the responses.
             share = draws.uniform(draws.streams(seed, results._batch.source, np.array([-1])), mass.shape[1])
             below, above = np.logaddexp(below, mass + np.log(share)), np.logaddexp(above, mass + np.log1p(-share))
-        return results._out(rows.arranged(ndtri_exp(np.minimum(below, above)) * np.where(below < above, 1, -1)))
+        return results._out(
+            rows.arranged(scipy.special.ndtri_exp(np.minimum(below, above)) * np.where(below < above, 1, -1))
+        )
 
 
 def _probabilities(p: Any) -> np.ndarray:

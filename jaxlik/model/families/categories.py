@@ -1,7 +1,7 @@
 """Families for a response with levels. The functions receive its code: 0 for the first level, then 1, 2, ..."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -25,8 +25,13 @@ def _all_but_one(levels: int) -> int:
     return levels - 1
 
 
-def _pick(values: Iterable[Array], position: Array) -> Array:
+_MOST_UNROLLED = 8  # levels. Scalars are quicker to run, but take ever longer to compile
+
+
+def _pick(values: Sequence[Array], position: Array) -> Array:
     """values[position], or 0 if there is none."""
+    if len(values) > _MOST_UNROLLED:
+        return jnp.where(jnp.arange(len(values)) == position, jnp.asarray(values), 0.0).sum()
     found: Array = 0.0
     for index, value in enumerate(values):
         found = jnp.where(position == index, value, found)
@@ -52,7 +57,11 @@ def _with_baseline(log_odds: Array) -> Array:
 
 
 def _categorical(y: Array, log_odds: Array) -> Array:
-    # The loops are unrolled because XLA is several times slower on a short trailing axis.
+    if len(log_odds) > _MOST_UNROLLED:
+        every = _with_baseline(log_odds)
+        is_top = jnp.arange(len(every)) == every.argmax()
+        every -= jnp.where(is_top, every, 0.0).sum()
+        return _pick(every, y) - jnp.log1p(jnp.where(is_top, 0.0, jnp.exp(every)).sum())
     scores = [0.0, *log_odds]
     top, best = jnp.asarray(0), scores[0]
     for level, score in enumerate(scores[1:], 1):
@@ -105,8 +114,9 @@ def ordinal(formula: str, *, link: str = "logit", **options: Option) -> Model:
 # Below, `cuts` holds the first cut and then the logs of the gaps.
 
 
-def _points(cuts: Array) -> list[Array]:
-    return list(accumulate([cuts[0], *jnp.exp(cuts[1:])]))
+def _points(cuts: Array) -> Sequence[Array]:
+    gaps = jnp.exp(cuts[1:])
+    return jnp.cumsum(jnp.append(cuts[0], gaps)) if len(cuts) > _MOST_UNROLLED else list(accumulate([cuts[0], *gaps]))
 
 
 def _ordinal(link: str, y: Array, loc: Array, cuts: Array) -> Array:
@@ -135,7 +145,7 @@ def _ordinal_mean(link: str, loc: Array, cuts: Array) -> Array:
 
 
 def _ordinal_quantile(link: str, p: Array, loc: Array, cuts: Array) -> Array:
-    return as_float((log_chances(link, jnp.stack(_points(cuts)) - loc)[0] < jnp.log(p)).sum())
+    return as_float((log_chances(link, jnp.asarray(_points(cuts)) - loc)[0] < jnp.log(p)).sum())
 
 
 def _ordinal_start(link: str, y: Array, regress: Regress, shapes: Mapping[str, Shape]) -> Start:

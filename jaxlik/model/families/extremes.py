@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 
 from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import expm1_ratio, gammaln, log1p_ratio, log_inverse_cloglog

@@ -8,8 +8,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax.scipy.special import ndtri
-from scipy.special import polygamma
 
 from jaxlik.engine.arrays import namespace
 from jaxlik.engine.special import betaln, gammaln, log1p_ratio, log_inverse_cloglog, log_sigmoid, softplus
@@ -199,7 +199,7 @@ def _burr_start(y: Array, regress: Regress) -> Start:
 def _log_burr_cumulants() -> tuple[np.ndarray, ...]:
     """A grid of tails, and at each the first three cumulants of log y when scale and shape are 1."""
     tails = np.geomspace(0.2, 8, 17)
-    return tails, *(polygamma(k, 1.0) - (-1) ** k * polygamma(k, tails) for k in range(3))
+    return tails, *(scipy.special.polygamma(k, 1.0) - (-1) ** k * scipy.special.polygamma(k, tails) for k in range(3))
 
 
 _BURR = density(
