@@ -2,7 +2,7 @@
 
     python bench/speed.py [--other-sizes] [NAME ...]
 
-With a GPU it uses the GPU's sizes, and leaves out the peers that run on a CPU.
+It runs on the CPU. `gpu.py` has the sizes for a GPU.
 """
 
 import argparse
@@ -12,36 +12,17 @@ import numpy as np
 import workloads
 from timing import ceilings, describe, header, once, row, seconds, warm
 
-from jaxlik.engine.solve import driver
 
-
-def check(label, ours, theirs, compared, members=slice(None)):
-    """Estimates within 0.01 standard errors, and errors and TIC to match, in 99 of 100 members."""
+def check(label, ours, theirs, compared, members=slice(None), share=0.99):
+    """Estimates within 0.01 standard errors, and errors and TIC to match, in this share of the members."""
     estimate, errors, tic = (None if one is None else one[members] for one in ours)
     agrees = ~(np.abs(tic - theirs[2]) > 0.02)
     if estimate is not None:
         estimate, errors, other, other_errors = (np.atleast_2d(x)[:, compared] for x in (estimate, errors, *theirs[:2]))
         agrees &= (np.abs(estimate - other) < 0.01 * errors).all(axis=1)
         agrees &= np.isclose(errors, other_errors, rtol=0.01).all(axis=1)
-    if not np.isfinite(tic).all() or agrees.mean() < 0.99:
+    if not np.isfinite(tic).all() or agrees.mean() < share:
         raise SystemExit(f"{label} agrees with jaxlik in only {agrees.mean():.1%} of members.")
-
-
-def resident_time(workload):
-    """The time in the solver alone, when the data are already on the device."""
-    climb, spent = driver.climb, []
-
-    def timed(*arguments):
-        taken, result = once(lambda: climb(*arguments))
-        spent.append(taken)
-        return result
-
-    driver.climb = timed
-    try:
-        workload.ours()
-    finally:
-        driver.climb = climb
-    return sum(spent)
 
 
 def loop_time(workload, fit_one, ours):
@@ -53,7 +34,7 @@ def loop_time(workload, fit_one, ours):
     return warm(loop) * workload.members / len(members)
 
 
-def measure(name, workload, copy_rate):
+def measure(name, workload):
     first, ours = once(workload.ours)
     time = warm(workload.ours)
     against = lambda theirs: f"{seconds(theirs)} ({theirs / time:.1f}×)"
@@ -62,9 +43,7 @@ def measure(name, workload, copy_rate):
         check("Plain JAX", ours, workload.plain(chunk), workload.compared)
         trials[chunk] = once(lambda chunk=chunk: workload.plain(chunk))[0]
     cells = [against(warm(lambda: workload.plain(min(trials, key=trials.get))))]
-    if jax.default_backend() != "cpu":
-        cells += [seconds(resident_time(workload)), seconds(sum(one.nbytes for one in workload.inputs) / copy_rate)]
-    elif workload.loop is not None:
+    if workload.loop is not None:
         cells.append(against(loop_time(workload, workload.loop, ours)))
         if workload.tuned_loop is not None:
             cells[-1] += f"; hand-tuned {against(loop_time(workload, workload.tuned_loop, ours))}"
@@ -78,16 +57,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--other-sizes", action="store_true")
-    arguments, is_cpu = parser.parse_args(), jax.default_backend() == "cpu"
+    arguments = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
     describe()
     flops, bandwidth, copy_rate = ceilings()
     print(f"GEMM {flops / 1e9:,.0f} Gflop/s, memory {bandwidth / 1e9:,.1f} GB/s, host copy {copy_rate / 1e9:,.1f} GB/s")
-    rest = ["statsmodels or SciPy loop"] if is_cpu else ["data on the device", "host copy"]
-    header("workload", "first call", "warm", "plain JAX", *rest)
-    chosen = workloads.OTHER_SIZES if arguments.other_sizes else workloads.CPU if is_cpu else workloads.GPU
+    header("workload", "first call", "warm", "plain JAX", "statsmodels or SciPy loop")
+    chosen = workloads.OTHER_SIZES if arguments.other_sizes else workloads.CPU
     for name, make in chosen.items():
         if not arguments.names or name.partition(",")[0] in arguments.names:
-            measure(name, make(), copy_rate)
+            measure(name, make())
 
 
 if __name__ == "__main__":

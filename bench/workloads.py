@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import peers
 from jax.scipy import special, stats
 
@@ -18,7 +19,7 @@ class Workload:
 
     description: str
     members: int
-    ours: Callable
+    ours: Callable  # takes the options of `fit`
     plain: Callable  # of the chunk size
     chunks: tuple  # of which the quickest is used
     loop: Callable | None = None
@@ -61,12 +62,12 @@ def single(rows=1_000_000, width=20):
     return Workload(
         f"logistic, {rows:,} rows, {width} coefficients",
         1,
-        lambda: _answers(jl.fit(model, table)),
+        lambda **options: _answers(jl.fit(model, table, **options)),
         lambda chunk: plain((x, y), np.zeros((1, width)), np.ones((1, width)), chunk),
         (1,),
         lambda _: _logit(x, y),
         {"glum": lambda: peers.glum_logistic(x, y)},
-        inputs=(x, y),
+        inputs=(*table.values(),),
     )
 
 
@@ -74,13 +75,13 @@ def subsets(terms=10, rows=5000, kept=2):
     x, y, table, model = _logistic_data(rows, 1 + kept + terms)
     free = np.array([(1,) * (1 + kept) + mask for mask in itertools.product((0, 1), repeat=terms)], float)
     names = np.array(list(table)[:-1])
-    labels = [" + ".join(names[mask[1:] > 0]) or "1" for mask in free]
+    labels = pd.Index([" + ".join(names[mask[1:] > 0]) or "1" for mask in free])
     plain = peers.plain_jax(_logistic, _logistic, (None, None))
 
-    def ours():
+    def ours(**options):
         # Every candidate's estimates and errors are computed; the table holds the criteria.
-        result = jl.select(jl.subsets(model, keep=names[:kept].tolist()), table)
-        return None, None, result.table.set_index("candidate").tic[labels].to_numpy()
+        result = jl.select(jl.subsets(model, keep=names[:kept].tolist()), table, **options)
+        return None, None, result.table.tic.to_numpy()[np.argsort(labels.get_indexer(result.table.candidate))]
 
     return Workload(
         f"logistic, {len(free):,} subsets, {rows:,} rows",
@@ -119,7 +120,7 @@ def responses(members=1000, rows=500, width=6):
     return Workload(
         f"negative binomial, {members:,} responses, {rows:,} rows, {width} coefficients",
         members,
-        lambda: _answers(jl.fit_many(model, table, over={"y": y})),
+        lambda **options: _answers(jl.fit_many(model, table, over={"y": y}, **options)),
         lambda chunk: plain((x, y), start(), np.ones((members, width + 1)), chunk),
         (10, 50, 200) if members <= 2000 else (2500, 10_000),
         loop,
@@ -144,8 +145,8 @@ def groups(members=20_000, rows=64):
     model = jl.Model(weibull, scale=jl.positive(), shape=jl.positive())
     plain = peers.plain_jax(_weibull, _weibull, (0,))
 
-    def ours():
-        estimate, errors, tic = _answers(jl.fit_many(model, table, by="group"))
+    def ours(**options):
+        estimate, errors, tic = _answers(jl.fit_many(model, table, by="group", **options))
         return np.log(estimate), errors / estimate, tic
 
     return Workload(
@@ -156,7 +157,7 @@ def groups(members=20_000, rows=64):
         (100, 500, 2500) if members <= 50_000 else (50_000, 250_000),
         lambda i: peers.scipy_weibull(y[i]),
         tuned_loop=lambda i: peers.tuned_weibull(y[i]),
-        inputs=(y,),
+        inputs=(*table.values(),),
     )
 
 
@@ -180,15 +181,16 @@ def spots(members=20_000):
     start, is_log = truth * rng.uniform(0.9, 1.1, truth.shape), np.array([True, False, False, True, True])
     names = ("height", "across", "down", "width", "background")
     model = jl.Model(spot, **{name: jl.positive() if log else jl.real() for name, log in zip(names, is_log)})
+    init = dict(zip(names, start.T))
     plain = peers.plain_jax(_spot, _spot, (None, None, 0))
     return Workload(
         f"{members:,} Gaussian peaks on 5 × 5 Poisson counts",
         members,
-        lambda: _answers(jl.fit_many(model, {"u": u, "v": v}, over={"y": y}, init=dict(zip(names, start.T)))),
+        lambda **options: _answers(jl.fit_many(model, {"u": u, "v": v}, over={"y": y}, init=init, **options)),
         lambda chunk: plain((u, v, y), np.where(is_log, np.log(start), start), np.ones_like(start), chunk),
         (100, 500, 2500) if members <= 50_000 else (100_000, 500_000),
         compared=slice(1, 3),
-        inputs=(y,),
+        inputs=(y, start),
     )
 
 

@@ -3,25 +3,22 @@
 import subprocess
 import sys
 import tracemalloc
-from collections import Counter
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import as_on_a_gpu
+from gpu_path import as_on_a_gpu, watched
 from jax.scipy import stats
 
 import jaxlik as jl
 from jaxlik.data import tables
 from jaxlik.engine import arrays, linalg
-from jaxlik.engine.passes import host
+from jaxlik.engine.passes import device, host
 from jaxlik.engine.passes.kernels import fitted
 from jaxlik.engine.passes.tiling import Tiling
-from jaxlik.engine.runtime.backend import Backend, Packed
+from jaxlik.engine.runtime.backend import Backend
 from jaxlik.engine.trace.program import equations
 
 RNG, ROWS = np.random.default_rng(0), 300_000  # a shorter column is copied on the host, to guard it from edits
@@ -49,64 +46,27 @@ JOBS = {
 }
 
 
-@dataclass
-class Traffic:
-    programs: Counter = field(default_factory=Counter)
-    waits: int = 0
-    sent: int = 0
-    peak: int = 0  # of the host's own arrays, in bytes
-
-
-@contextmanager
-def watched():
-    traffic, run, send, read = Traffic(), Backend.run, Backend.send, Packed.read
-    on_host = lambda tree: sum(x.nbytes for x in jax.tree.leaves(tree) if isinstance(x, np.ndarray))
-
-    def counted_run(backend, function, *arguments, static=0):
-        if backend.is_resident:
-            traffic.programs[function, str(jax.tree.map(np.shape, jax.tree.leaves(arguments[static:])))] += 1
-            traffic.sent += on_host(arguments[static:])
-        return run(backend, function, *arguments, static=static)
-
-    def counted_send(backend, tree):
-        traffic.sent += on_host(tree)
-        return send(backend, tree)
-
-    def counted_read(packed):
-        traffic.waits += sum(isinstance(one, jax.Array) for one in packed.buffers)
-        return read(packed)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "run", counted_run)
-        patch.setattr(Backend, "send", counted_send)
-        patch.setattr(Packed, "read", counted_read)
-        tracemalloc.start()
-        try:
-            yield traffic
-        finally:
-            traffic.peak = tracemalloc.get_traced_memory()[1]
-            tracemalloc.stop()
-
-
 def rehearsed(job, caplog):
-    """The result and the traffic of a second call, which must compile nothing."""
+    """Of a second call, which must compile nothing: the result, the traffic, and the peak of the host's own bytes."""
     with as_on_a_gpu():
         first = job()
         with watched() as traffic, jax.log_compiles():
-            again = job()
+            tracemalloc.start()
+            again, peak = job(), tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
     np.testing.assert_array_equal(again, first)
     assert "Compiling" not in caplog.text
     assert 0 < len(traffic.programs) <= 12 and traffic.programs.total() <= 12 and traffic.waits <= 12
-    return again, traffic
+    return again, traffic, peak
 
 
 @pytest.mark.parametrize(("job", "columns"), JOBS.values(), ids=JOBS)
 def test_the_input_is_sent_once_and_the_host_makes_nothing_of_its_size(job, columns, caplog):
-    found, traffic = rehearsed(job, caplog)
+    found, traffic, peak = rehearsed(job, caplog)
     np.testing.assert_allclose(found, job(), rtol=1e-5, atol=1e-6)
     size = sum(TABLE[name].nbytes for name in columns) or MATRIX.nbytes
     assert size <= traffic.sent < size + 50_000
-    assert traffic.peak < 2 * ROWS
+    assert peak < 2 * ROWS
 
 
 @pytest.mark.parametrize("kind", ["rows", "clusters", "parametric"])
@@ -114,9 +74,9 @@ def test_the_bootstrap_draws_on_the_device_what_it_draws_on_the_host(kind, caplo
     fit = lambda: jl.fit(POISSON, SHORT, cluster="g" if kind == "clusters" else None)
     with as_on_a_gpu():
         on_device = fit()
-    found, traffic = rehearsed(lambda: on_device.bootstrap(400, kind).estimates, caplog)
+    found, traffic, peak = rehearsed(lambda: on_device.bootstrap(400, kind).estimates, caplog)
     np.testing.assert_allclose(found, fit().bootstrap(400, kind).estimates, atol=1e-5)
-    assert traffic.sent + traffic.peak < 400 * 500 * 4
+    assert traffic.sent + peak < 400 * 500 * 4
 
 
 def test_jax_arrays_stay_where_they_are_and_serve_later_questions(monkeypatch):
@@ -224,7 +184,8 @@ def test_a_tile_whose_temporaries_are_too_large_is_computed_in_parts(members, mo
     fit = lambda: jl.fit_many(jl.families.ordinal("y ~ x"), SHORT, over={"y": y})
     whole, parts = fit(), []
     monkeypatch.setattr(Backend, "scratch", 2**18)
-    monkeypatch.setattr(host, "fitted", lambda *call: parts.append(fitted(*call)) or parts[-1])
+    for module in (host, device):
+        monkeypatch.setattr(module, "fitted", lambda *call: parts.append(fitted(*call)) or parts[-1])
     split = fit()
     np.testing.assert_allclose(numbers(split), numbers(whole), rtol=1e-7)
     np.testing.assert_allclose(split.scores(), whole.scores(), atol=1e-7)

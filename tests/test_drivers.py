@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from conftest import as_on_a_gpu
+from gpu_path import as_on_a_gpu
 from jax.scipy import stats
 
 import jaxlik as jl

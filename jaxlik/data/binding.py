@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxlik.data import formulas
 from jaxlik.data.checks import Census, Check, Faults, inspect, is_finite, is_within, passes
-from jaxlik.data.copies import Copies, View, wide_type
-from jaxlik.data.dataset import Dataset, Part, Sampling, laid_out, read_dataset
+from jaxlik.data.copies import Copies, wide_type
+from jaxlik.data.dataset import Dataset, Part, laid_out
 from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression, plain_column
 from jaxlik.data.files.reading import EXTENSIONS
+from jaxlik.data.sampling import Sampling, read_dataset
 from jaxlik.data.tables import Column, Table, as_factor, is_all_finite
 from jaxlik.engine.arrays import Array, as_run, record, widened
 from jaxlik.engine.runtime.backend import Backend
@@ -88,7 +89,7 @@ def prepare(models: Iterable[Model], data: Any, sampling: Sampling, backend: Bac
 
 @record(host="sizes present faults")
 class Inputs:
-    """What the density reads for some sources. Arrays are laid out as in `part`, and a program must take them `opened`."""
+    """What the density reads for some sources. Arrays are laid out as in `part`. A program takes them `opened`."""
 
     part: Part
     columns: dict[str, Array]  # by argument
@@ -190,10 +191,8 @@ class Binding:
             return self.sample.row_types
         types = {}
         for name, one in self.columns.items():
-            is_over = _reads_over(self.dataset, one.variables)
-            (array,) = (
-                one(*_long(self.dataset, self.dataset.first, one.variables)) if is_over else self.encoded(one)
-            ).arrays
+            is_over = _reads_over(dataset := self.dataset, one.variables)
+            array = (one(*_long(dataset, dataset.first, one.variables)) if is_over else self.encoded(one)).arrays[0]
             # Arithmetic on a boolean response would run in float32.
             is_flag = array.dtype == bool and name == self.model.response
             types[name] = array.shape[1:], np.dtype(np.int64) if is_flag else wide_type(array)
@@ -215,9 +214,7 @@ class Binding:
 
     def _evaluate(self, encoder: Encoder, part: Part, copies: Copies | None, dtype: Any = None) -> Encoded:
         dataset, shared = self.dataset, lambda array, dtype=None: laid_out(array, part.rows, copies, dtype)
-        typed = lambda x: (
-            replace(x, dtype=dtype or x.dtype) if isinstance(x, View) else x.astype(dtype or x.dtype, copy=False)
-        )
+        typed = lambda array: array.astype(dtype or array.dtype, copy=False)
         if not _reads_over(dataset, encoder.variables):
             arrays, codes = self.encoded(encoder)
             return Encoded([shared(one, dtype) for one in arrays], {name: shared(one) for name, one in codes.items()})
@@ -273,7 +270,7 @@ class Binding:
         return replace(inputs, sizes=sizes, present=present, faults=faults.by_source)
 
     def _checks(self, inputs: Inputs, finite: Collection[str], ranges: Mapping[str, tuple]) -> Iterator[Check]:
-        """On the host, a value that is not finite gets a stand-in once its check has run, since its row may not count."""
+        """On the host, a value that is not finite gets a stand-in after its check, since its row may not count."""
         model, columns, dataset = self.model, inputs.columns, self.dataset
         is_own = lambda *encoders: any(_reads_over(dataset, one.variables) for one in encoders)
         places: list[tuple] = [
@@ -303,10 +300,11 @@ class Binding:
                 names = tuple(name for name in list(arguments_of(test))[1:] if name in values)
                 encoders = [response, *(self.columns[name] for name in names if name in columns)]
                 complaint = f"{sentence.rstrip('.')}. That fails for {listing(repr(one.text) for one in encoders)}"
-                arrays = columns[model.response], *(values[name] for name in names)
-                yield Check(
-                    passes, (test, names), arrays, complaint[0].upper() + complaint[1:], is_own(*encoders), False
+                read, complaint = (
+                    (columns[model.response], *map(values.get, names)),
+                    complaint[0].upper() + complaint[1:],
                 )
+                yield Check(passes, (test, names), read, complaint, is_own(*encoders), shows_value=False)
         for name, (low, high) in ranges.items():
             complaint = f"{self.columns[name].text!r} is an index that can reach {high} at most, but is out of range"
             yield Check(is_within, (low, high), (columns[name],), complaint, is_own(self.columns[name]))

@@ -51,8 +51,8 @@ class Census(NamedTuple):
             is_one_cluster = (squares * part.sizes <= top**2 * (1 + 1e-14)) & (part.sizes > 0)
         for some, most in zip(codes, levels):
             xp, blank = namespace(some), zeros(part.lengths, most + 1, dtype=bool)
-            where = part.spread(xp.arange(len(blank))), xp.where(count > 0, some, most)
-            present.append(put(blank, where, True)[:, :most])
+            where: Any = part.spread(xp.arange(len(blank))), xp.where(count > 0, some, most)
+            present.append(put(blank, where, np.True_)[:, :most])
         return cls(None if part.count is None else part.sizes, is_one_cluster, present)
 
 

@@ -1,7 +1,7 @@
 """A data set's arrays on an accelerator. Each is sent once, as it is, and is surveyed and sorted there."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,9 @@ class View:
     span: tuple[int, int] | None = None
     index: Array | None = None  # without either, the array has its first two axes already
     shape: tuple[int, ...] | None = None  # to which a constant is broadcast
+
+    def astype(self, dtype: Any, copy: bool) -> "View":
+        return replace(self, dtype=dtype)
 
     def values(self) -> Array:
         array = self.array if self.shape is None else jnp.broadcast_to(self.array, self.shape)

@@ -66,7 +66,7 @@ def choose(condition: Array, yes: Tree, no: Tree) -> Tree:
     return jax.tree.map(lambda a, b: xp.where(condition.reshape(-1, *[1] * (a.ndim - 1)), a, b), yes, no)
 
 
-def put(tree: Tree, index: Any, values: Tree) -> Tree:
+def put(tree: Tree, index: Any, values: Any) -> Tree:
     """`array[index] = values` for each array of a tree. Use the result: NumPy's are changed in place, JAX's are not."""
 
     def one(array: Array, part: Array) -> Array:
@@ -202,3 +202,8 @@ def as_run(index: np.ndarray) -> slice | np.ndarray:
     """An index as a slice, if it is one."""
     is_run = index[-1] - index[0] == len(index) - 1 and (len(index) < 3 or (index[1:] > index[:-1]).all())
     return slice(int(index[0]), int(index[-1]) + 1) if is_run else index
+
+
+def is_all(index: np.ndarray, count: int) -> bool:
+    """Whether it picks each of `count` things, in order."""
+    return len(index) == count and isinstance(as_run(index), slice)

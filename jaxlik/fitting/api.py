@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data.binding import Binding, prepare, require_no_order
-from jaxlik.data.dataset import Dataset, Sampling
+from jaxlik.data.dataset import Dataset
+from jaxlik.data.sampling import Sampling
 from jaxlik.engine.runtime.backend import Backend, DeviceChoice
 from jaxlik.engine.solve.descent import Descent
 from jaxlik.errors import FitWarning, InputError, did_you_mean, warn

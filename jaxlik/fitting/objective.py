@@ -15,7 +15,7 @@ from jaxlik.data.binding import Inputs
 from jaxlik.data.copies import opened
 from jaxlik.data.dataset import Part
 from jaxlik.engine import linalg
-from jaxlik.engine.arrays import Array, as_run, namespace, put, take
+from jaxlik.engine.arrays import Array, as_run, is_all, namespace, put, take
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.passes.problem import Members, Problem
 from jaxlik.engine.passes.rows import Rows, Transforms, cut_grid
@@ -99,11 +99,12 @@ class TiledData:
             total, own = whole.row_numbers
             cells = inputs.part.length * (total + own * (not whole.is_ragged) * (len(sources) - 1))
             backend.require_memory(8.0 * cells, "A copy of the data")
-            rows, *rest = backend.run(_tiled, *settings, plan, inputs, leading, static=4)
+            rows, whitening, coupled = backend.run(_tiled, *settings, plan, inputs, leading, static=4)
         else:
-            rows, *rest = _tiled(*settings, plan, inputs, (), partial(_Streamed, layout, inputs, whole.tiling))
+            stream = partial(_Streamed, layout, inputs, whole.tiling)
+            rows, whitening, coupled = _tiled(*settings, plan, inputs, (), stream)
             inputs = replace(inputs, sizes=np.array([dataset.size]))  # type: ignore[attr-defined]
-        return cls(whole, sources, inputs, replace(rows, lengths=plan.lengths), *rest)
+        return cls(whole, sources, inputs, replace(rows, lengths=plan.lengths), whitening, coupled)
 
     def serves(self, part: Batch) -> bool:
         return part.redrawn is None and len(self.sources) == 1 and bool((part.source == self.sources[0]).all())
@@ -116,11 +117,13 @@ class TiledData:
 
     def problem(self, part: Batch) -> Problem:
         """With φ = θ, all of it free, and any penalty on that."""
-        layout, penalty = part.layout, part.penalty
-        members = Members(np.ones((1, layout.size), bool), layout.constants(part.constants))
-        members = members if penalty is None else members._replace(penalty=penalty.arguments)
-        parts = members, part.backend, penalty and penalty.function, self.batch.is_large
-        return Problem(layout.likelihood, self.rows, self.source_of(part), *parts)
+        parts = self._members(part), part.backend, part.penalty and part.penalty.function, self.batch.is_large
+        return Problem(part.layout.likelihood, self.rows, self.source_of(part), *parts)
+
+    @staticmethod
+    def _members(part: Batch) -> Members:
+        free, arguments = np.ones((1, part.layout.size), bool), () if part.penalty is None else part.penalty.arguments
+        return Members(free, part.layout.constants(part.constants), penalty=arguments)
 
     @cached_property
     def is_absent(self) -> np.ndarray:
@@ -140,7 +143,7 @@ class TiledData:
     def pose(
         self, part: Batch, source: np.ndarray, starts: Any = None, *, on_host: bool = False
     ) -> tuple[Problem, Coordinates, Array]:
-        """The problem in φ for members that read these of the sources; and the φ of each of some `starts`, (C, m, P)."""
+        """The problem in φ for members that read these of the sources; and the (C, m, P) φ of some `starts`."""
         layout, backend, penalty = part.layout, part.backend, part.penalty
         is_active = is_used = self.is_active(part, source)
         for name in layout.traced.unused if penalty is None else ():
@@ -151,15 +154,14 @@ class TiledData:
         # Dropping a coordinate of β drops the same one of θ, unless that is coupled to others.
         is_dropped = ~is_active.all(axis=0)
         needs_basis = bool(self.whitening.triangles and is_dropped.any() and self.coupled.read()[is_dropped].any())
-        members = Members(
-            is_used, layout.constants(part.constants), penalty=() if penalty is None else penalty.arguments
-        )
-        is_in_order = len(source) == len(self.sources) and isinstance(as_run(source), slice)
-        arguments = None if is_in_order else source, self.whitening.upper, members, is_active, held, starts
+        members = self._members(part)._replace(free=is_used)
+        given = None if is_all(source, len(self.sources)) else source
+        arguments = given, self.whitening.upper, members, is_active, held, starts
         settings = len(source), needs_basis, penalty is not None
-        found = (backend.fetch if on_host else backend.run)(_posed, *settings, *arguments, static=3)
-        parts = backend, penalty and InBeta(penalty.function), self.batch.is_large
-        return Problem(layout.likelihood, self.rows, *found[:2], *parts), *found[2:]
+        run: Any = backend.fetch if on_host else backend.run
+        source, members, coordinates, candidates = run(_posed, *settings, *arguments, static=3)
+        parts = source, members, backend, penalty and InBeta(penalty.function), self.batch.is_large
+        return Problem(layout.likelihood, self.rows, *parts), coordinates, candidates
 
 
 def _posed(
@@ -177,9 +179,8 @@ def _posed(
     source = xp.arange(count) if source is None else source
     backward = upper = take(upper, source)
     if needs_basis:
-        basis, backward = orthonormalise(
-            upper, xp.broadcast_to(is_active, (max(len(upper), len(is_active)), is_free.shape[1]))
-        )
+        shape = max(len(upper), len(is_active)), is_active.shape[1]
+        basis, backward = orthonormalise(upper, xp.broadcast_to(is_active, shape))
     if upper is not None:
         forward, is_free = linalg.pseudo_invert(backward), is_free & (linalg.diagonal(backward) != 0)
     origin = None if held is None else linalg.apply(upper, xp.broadcast_to(held, (count, held.shape[1])))

@@ -9,7 +9,6 @@ from jaxlik.engine import linalg
 from jaxlik.engine.arrays import Array, namespace, take, updated, zeros
 from jaxlik.engine.passes.whiten import ALIASED
 from jaxlik.engine.runtime.backend import Packed
-from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.objective import Coordinates
@@ -36,10 +35,6 @@ class Outcome(NamedTuple):
     loo_charge: Array = None
     n: Array = None
     trace_error: Array = None  # the Monte Carlo error of a trace that is estimated without matrices
-
-    @staticmethod
-    def require_room(members: int, size: int) -> None:
-        require_memory(members * (36.0 * size + 56), f"The results of {members:,} fits")
 
     @classmethod
     def blank(cls, members: int, size: int) -> "Outcome":
@@ -78,6 +73,7 @@ def outcome_of(
     blame = zeros(status, maxima.size, dtype=np.int8)
     if maxima.size:
         blame = updated(status != 0, _blame, blame, coordinates, take(upper, maxima.problem.source), maximum.direction)
+    met, needs_exact = rest or (none.astype(np.int32), none)
     outcome = Outcome(
         status,
         maxima.beta,
@@ -92,7 +88,8 @@ def outcome_of(
         maximum.at_edge,
         blame,
         clusters,
-        *(rest or (none.astype(np.int32), none)),
+        met,
+        needs_exact,
         maxima.may_be_leveraged() if checks_leverage else none,
     )
     return Packed.of(outcome), status

@@ -86,7 +86,7 @@ def _with_full_model(search: "Search", tiled: TiledData, batch: Batch, source: n
     sources = np.flatnonzero(np.bincount(source))
     if len(batch) < 8 * len(sources) or search.noise is not None or tiled.rows.has_thinned:
         return search
-    full = replace(batch, source=tiled.sources[sources], keep=batch.keep.any(axis=0)[None])
+    full = replace(batch, source=tiled.sources[sources], keep=np.atleast_2d(batch.keep.any(axis=0)))
     return replace(search, full=Search.of(tiled, full, sources)[0], owner=np.searchsorted(sources, source))
 
 

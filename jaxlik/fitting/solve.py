@@ -1,6 +1,6 @@
 """Solve a batch a chunk at a time, keep a few numbers for each member, and return to the maxima on request."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlik.engine.arrays import as_run, members_of, put
+from jaxlik.engine.arrays import as_run, is_all, members_of, put
 from jaxlik.engine.passes.sums import Order
+from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.runtime.threads import one_blas_thread
 from jaxlik.engine.solve.driver import Maximum, Status
@@ -43,35 +44,32 @@ class Solution:
 
     def take(self, index: np.ndarray) -> "Solution":
         origin = self.origin and (self.origin[0], self.origin[1][index])
-        if self.kept and len(self.kept[0].index) == len(self) and isinstance(as_run(self.kept[0].index), slice):
+        if self.kept and is_all(self.kept[0].index, len(self)):
             origin = self.kept[0], index
-        return replace(
-            self, batch=self.batch.take(index), outcome=members_of(self.outcome, index), kept=[], origin=origin
-        )
+        batch, outcome = self.batch.take(index), members_of(self.outcome, index)
+        return Solution(batch, outcome, self.faults, self.is_selected, origin=origin)
 
     def all_maxima(self) -> Iterator[Maxima]:
-        """The members that have usable data, a chunk at a time, wherever their arrays are. Call it while `computing`."""
+        """The members that have usable data, a chunk at a time, wherever they are. Call it while `computing`."""
         if self.origin is not None and self.kept == []:
-            self.kept.append(
-                replace(self.origin[0].on_host(self.origin[1]), batch=self.batch, index=np.arange(len(self)))
-            )
+            self.kept.append(replace(Maxima.on_host(*self.origin), batch=self.batch, index=np.arange(len(self))))
         if self.kept:
             yield from self.kept
             return
-        batch, outcome, chunks = self.batch, self.outcome, []
+        batch, outcome, count = self.batch, self.outcome, 0
         if batch.is_matrix_free:
             raise batch.no_matrices()
         if outcome.needs_exact.any():
             batch = replace(batch, layout=replace(batch.layout, is_fast=False))
-        for index, part, tiled, source in _chunks(batch, {}):
+        for index, part, tiled, source in _chunks(batch):
             maxima = _at(tiled, part, source, index, members_of(outcome, index))
             change = np.abs(maxima.maximum.value + maxima.penalty[0] - outcome.loglik[index])
             if (maxima.is_ranked & ~(change <= 1e-4 + 1e-9 * np.abs(outcome.loglik[index]))).any():
                 raise InputError("The data, or a value that the density reads, have changed since the fit. Fit again.")
-            chunks = [None] if chunks else [maxima]
+            count += 1
             yield maxima
-        if self.kept is not None:
-            self.kept.extend(one for one in chunks if one is not None)
+        if self.kept is not None and count == 1:
+            self.kept.append(maxima)
 
     def on_host(self) -> Iterator[Maxima]:
         """The same in NumPy."""
@@ -103,9 +101,8 @@ def _leave_one_out(outcome: Outcome, maxima: Maxima, members: np.ndarray, is_due
     due, size = np.flatnonzero(is_due), maxima.size
     most = max(maxima.problem.backend.chunk_elements // (4 * maxima.clusters * size**2 + size**2 + 1), 1)
     for index in np.array_split(due, -(-len(due) // most)) if len(due) else ():
-        outcome.is_leveraged[members[index]], outcome.loo_charge[members[index]] = maxima.fetch(
-            Maxima.leave_one_out, index
-        )
+        found = maxima.fetch(Maxima.leave_one_out, index)
+        outcome.is_leveraged[members[index]], outcome.loo_charge[members[index]] = found
 
 
 def _at(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, known: Outcome) -> Maxima:
@@ -113,35 +110,31 @@ def _at(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, kn
     problem, coordinates, _ = tiled.pose(part, source, on_host=True)
     phi, none = coordinates.phi(known.beta), np.zeros((len(part), 0, 0))
     sums = problem.holding(known.at_edge).sums(phi, order_of(part) if phi.shape[1] else Order.VALUE)
-    matrices = (sums.information, sums.meat) if phi.shape[1] else (none, none)
+    information, meat = (sums.information, sums.meat) if phi.shape[1] else (none, none)
     status = np.where(np.isfinite(sums.value) | (phi.shape[1] > 0), known.status, np.int8(Status.INVALID))
-    maximum = Maximum(phi, status, sums.value, *matrices, sums.peak, known.at_edge, np.zeros_like(phi))
+    maximum = Maximum(phi, status, sums.value, information, meat, sums.peak, known.at_edge, np.zeros_like(phi))
     return Maxima.of(part, index, problem, coordinates, maximum, tiled.inputs.sizes[source])
 
 
-def _chunks(
-    batch: Batch, faults: dict[int, str], outcome: Any = None
-) -> Iterator[tuple[np.ndarray, Batch, TiledData, np.ndarray]]:
-    """Each chunk's usable members, their data, and which source each reads. The others are noted in `faults`."""
+def _chunks(batch: Batch, note: Callable[..., None] = lambda *_: None) -> Iterator[tuple]:
+    """Each chunk's usable members: their positions, their batch, their data, and which source each reads.
+
+    `note` hears of any faults, with the chunk's positions, and its n and active coordinates.
+    """
     tiled = None
     for index in batch.chunks():
-        part = batch if len(index) == len(batch) and isinstance(as_run(index), slice) else batch.take(index)
+        part = batch if is_all(index, len(batch)) else batch.take(index)
         if not (part.lengths[0] or part.lengths.any()):
-            faults.update(dict.fromkeys(part.source.tolist(), "It has no complete rows."))
+            note(dict.fromkeys(part.source.tolist(), "It has no complete rows."), index, 0, False)
             continue
         if tiled is None or not tiled.serves(part):
             tiled = None  # frees the last chunk's rows first
             tiled = TiledData.of(part, batch)
         source = tiled.source_of(part)
         if tiled.inputs.faults:
-            faults.update({int(tiled.sources[i]): text for i, text in tiled.inputs.faults.items()})
-            if outcome is not None:
-                outcome().n[index], outcome().is_active[index] = (
-                    tiled.inputs.sizes[source],
-                    tiled.is_active(part, source),
-                )
-            usable = np.flatnonzero(~np.isin(source, list(tiled.inputs.faults)))
-            if not len(usable):
+            faults = {int(tiled.sources[i]): text for i, text in tiled.inputs.faults.items()}
+            note(faults, index, tiled.inputs.sizes[source], tiled.is_active(part, source))
+            if not len(usable := np.flatnonzero(~np.isin(source, list(tiled.inputs.faults)))):
                 continue
             index, part, source = index[usable], replace(part, redrawn=None).take(usable), source[usable]
         yield index, part, tiled, source
@@ -149,25 +142,27 @@ def _chunks(
 
 def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) -> Solution:
     """Fit every member. With `keep`, a batch of one chunk holds on to its tiles, for later questions."""
-    faults: dict[int, str] = {}
-    outcome, kept, done = cache(lambda: Outcome.blank(len(batch), batch.layout.size)), [], 0
-    Outcome.require_room(len(batch), batch.layout.size)
-    blas: Any = one_blas_thread if batch.layout.size < 200 else nullcontext()
-    with batch.backend.computing(), blas, progress or Progress(len(batch)) as progress:
+    count, size = len(batch), batch.layout.size
+    require_memory(count * (36.0 * size + 56), f"The results of {count:,} fits")
+    blank, outcome, faults, kept, done = cache(lambda: Outcome.blank(count, size)), None, {}, [], 0
+
+    def note(found: dict[int, str], index: np.ndarray, n: Any, is_active: Any) -> None:
+        faults.update(found)
+        blank().n[index], blank().is_active[index] = n, is_active
+
+    blas: Any = one_blas_thread if size < 200 else nullcontext()
+    with batch.backend.computing(), blas, progress or Progress(count) as progress:
         if batch.is_matrix_free:
-            return _solve_without_matrices(Solution(batch, outcome(), faults), progress)
-        for index, part, tiled, source in _chunks(batch, faults, outcome):
+            return _solve_without_matrices(Solution(batch, blank(), faults), progress)
+        for index, part, tiled, source in _chunks(batch, note):
             maxima, found = _solve_chunk(tiled, part, source, index)
-            if len(index) == len(batch) and isinstance(as_run(index), slice):
-                outcome = lambda found=found: found  # type: ignore[assignment, misc]
-            else:
-                put(outcome(), as_run(index), found)
+            outcome = found if part is batch else put(blank(), as_run(index), found)
             if batch.checks_leverage:
-                _leave_one_out(outcome(), maxima, index, found.is_leveraged)
+                _leave_one_out(outcome, maxima, index, found.is_leveraged)
             kept, done = [maxima] * (not done), done + len(index)
             progress.advance(len(index))
-        progress.advance(len(batch) - done)
-    return Solution(batch, outcome(), faults, kept=kept if keep else None)
+        progress.advance(count - done)
+    return Solution(batch, outcome or blank(), faults, kept=kept if keep else None)
 
 
 def _solve_chunk(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray) -> tuple[Maxima, Outcome]:

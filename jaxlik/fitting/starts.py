@@ -220,18 +220,18 @@ class Starts:
 
     def _by_rule(self) -> Array:
         """The density's own start. Where that says nothing, a coordinate is 0."""
-        xp, rule, local, products = self._xp, self.recipe.rule, {}, {}
+        xp, rule, local = self._xp, self.recipe.rule, {}
         assert rule is not None
         values = {"shapes": dict(self.recipe.shapes)} | self.fixed
         values |= {name: self._column(name) for name in self._inputs.columns if name in arguments_of(rule)}
         guesses = call(rule, values | {"regress": self._regress}, self._column(self.recipe.response))
-        for name, link, shape, *_, is_product in (one for one in self.recipe.slots if one.name in guesses):
+        for name, link, shape, *_ in (one for one in self.recipe.slots if one.name in guesses):
             natural = xp.asarray(guesses[name], float)
             if natural.ndim > len(shape) > 0 and natural.shape[-1] != shape[-1]:
                 natural = xp.full(shape, np.nan)  # the sample lacks the response's last level
             free = link.to_free(xp.broadcast_to(natural, np.broadcast_shapes(natural.shape, shape)), shape)
-            free = free if free.ndim == 3 else xp.broadcast_to(free, (self._sources, link.size(shape)))[:, None]
-            (products if is_product else local)[name] = free
+            local[name] = free if free.ndim == 3 else xp.broadcast_to(free, (self._sources, link.size(shape)))[:, None]
+        products = {name: local.pop(name) for name in list(local) if self._slots[name].is_product}
         theta = self._theta(local)
         for slot in map(self._slots.__getitem__, products):
             vector = linalg.apply(self.whitening.triangles[slot.design], products[slot.name].mean(axis=1))  # type: ignore[index]

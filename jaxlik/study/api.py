@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.data.dataset import Sampling
+from jaxlik.data.sampling import Sampling
 from jaxlik.engine.runtime.backend import DeviceChoice
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlik.data.dataset import Dataset, Sampling, read_dataset
+from jaxlik.data.dataset import Dataset
+from jaxlik.data.sampling import Sampling, read_dataset
 from jaxlik.data.tables import Table
 from jaxlik.errors import InputError
 

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlik.data.dataset import Dataset, Sampling, read_dataset, report_missing
+from jaxlik.data.dataset import Dataset
 from jaxlik.data.files.parquet import ParquetSource
+from jaxlik.data.sampling import Sampling, read_dataset, report_missing
 from jaxlik.data.tables import Column, Table
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.processes import exchange

@@ -25,14 +25,14 @@ def _split(backend: Backend, members: tuple, tile: Tile) -> tuple[tuple, Tile]:
 
 
 def _over_tiles(problem: "Problem", call: Call, arrays: tuple, due: Array, blank: Callable, add: Callable) -> Any:
-    """Fold `add(array, result, owner, first row, tile)` over the tiles. Padding is owned by one past the last member."""
+    """Fold `add(array, result, owner, first row, tile)` over the tiles. Padding has one past the last as its owner."""
     rows, count, devices = problem.rows, len(problem), len(problem.backend.devices)
     slabs, size = len(rows.slabs.count), rows.tiling.members
     if rows.pieces is None:
         size = min(size, count if count < devices else -(-count // devices) * devices)
     is_direct = rows.pieces is None and (due is None or count <= size)
     if is_direct:
-        blocks = -(-count // size)
+        blocks: Any = -(-count // size)
     else:
         pieces = jnp.ones(count, int) if rows.pieces is None else rows.pieces[problem.source]
         ends = jnp.cumsum(pieces if due is None else pieces * due)

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 class _Block(NamedTuple):
     """The entries of one tile, padded."""
 
+    where: slice  # of the real ones, among all the entries that are read
     entry: np.ndarray
     owner: np.ndarray
     piece: np.ndarray
-    where: slice  # of the real ones, among all the entries that are read
 
 
 def _blocks(problem: "Problem", is_total: bool) -> list[_Block]:
@@ -36,33 +36,31 @@ def _blocks(problem: "Problem", is_total: bool) -> list[_Block]:
     elif problem.has_stragglers and size > 1 and count <= max(size // 8, 1):
         size = max(size // 32, 1)
     cuts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    return [_Block(*(padded(one[cut], size) for one in found), cut) for cut in cuts]  # type: ignore[call-arg]
+    return [_Block(cut, *(padded(one[cut], size) for one in found)) for cut in cuts]
 
 
 def _launch(problem: "Problem", call: Call, arrays: tuple, blocks: list[_Block]) -> Iterator[tuple]:
     """Run a kernel on every tile, a few ahead of the caller. Yields the slab's number, the slab, block and result."""
-    theta, slabs, compiled = np.ascontiguousarray(arrays[0]), problem.rows.slabs, []  # or each take would copy it all
+    theta = np.ascontiguousarray(arrays[0])  # or each take would copy it all
     arguments = [(theta.take(block.owner, axis=0), *take(arrays[1:], block.owner)) for block in blocks]
+    slabs = iter(problem.rows.slabs)
+    compiled = fitted(call, problem.backend, arguments[0], first := next(slabs))
 
     def start(job: tuple[int, Tile, int]) -> tuple:
         number, slab, i = job
-        tile = gather(slab, blocks[i].entry)
-        if not compiled:
-            compiled.append(fitted(call, problem.backend, arguments[i], tile))
-        return number, slab, blocks[i], compiled[0](arguments[i], tile)
+        return number, slab, blocks[i], compiled(arguments[i], gather(slab, blocks[i].entry))
 
     def finish(jobs: tuple) -> list[tuple]:
         # All are started before any is awaited, so that the core never waits for Python.
         return [(*done[:3], jax.tree.map(np.asarray, done[3])) for done in list(map(start, jobs))]
 
-    jobs = ((number, slab, i) for number, slab in enumerate(slabs) for i in range(len(blocks)))
+    jobs = ((number, slab, i) for number, slab in enumerate(chain([first], slabs)) for i in range(len(blocks)))
     results: Iterator[tuple] = map(start, jobs)
     if problem.is_large and problem.backend.is_cpu:
-        _, slab, _ = first = next(jobs)
-        compiled.append(fitted(call, problem.backend, arguments[0], gather(slab, blocks[0].entry)))
-        count = len(blocks) * len(slabs) if call.is_total and isinstance(slabs, list) else 1  # only sums may pile up
+        may_pile_up = call.is_total and not problem.rows.is_streamed  # only sums are small enough
+        count = len(blocks) * len(problem.rows.slabs) if may_pile_up else 1
         longest = min(2**20 // (len(blocks[0].entry) * problem.likelihood.size**2 + 1) + 1, 16)
-        results = chain.from_iterable(in_order(finish, in_runs(chain([first], jobs), count, longest)))
+        results = chain.from_iterable(in_order(finish, in_runs(jobs, count, longest)))
     pending: deque[tuple] = deque()
     for done in results:
         pending.append(done)

@@ -56,10 +56,10 @@ def _compiled(is_alone_on_cpu: bool) -> Any:
 
 
 def fitted(call: Call, backend: Backend, members: tuple, tile: Tile) -> Callable[[tuple, Tile], Any]:
-    """The call, compiled for arguments of these shapes."""
+    """The call, compiled for these members, and for a tile like this one, or like their part of this slab."""
     leaves, structure = jax.tree.flatten((members, tile))
     is_alone = not isinstance(members[0], jax.Array)
-    shapes = tuple((one.shape, one.dtype) for one in leaves)
+    shapes = tuple(((1 if len(one) == 1 else len(members[0]), *one.shape[1:]), one.dtype) for one in leaves)
     return _fitted(call, backend, backend.scratch, is_alone, structure, shapes)
 
 

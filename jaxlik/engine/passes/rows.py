@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 class Rows:
     """Every source has one entry in each slab, or, if they are ragged, a run of entries (pieces) in the only slab.
 
-    On the host, `slabs` is a list of tiles, or reads them afresh. On a device it is one tile with a first axis of slabs.
+    On the host, `slabs` is a list of tiles, or reads them afresh. On a device it is one tile, with an axis of slabs.
     """
 
     slabs: Any

@@ -52,7 +52,7 @@ def cpu_options() -> dict[str, Any]:
 
 @record(static="structure kinds")
 class Packed:
-    """Arrays on their way back from a program. They travel end to end, so the host waits for them only once or twice."""
+    """Arrays on their way back from a program. They travel end to end, so the host waits only once or twice."""
 
     buffers: list[Array]
     structure: Any

@@ -110,7 +110,7 @@ def _running_off(point: Point, is_whole: Array) -> Array:
 
 
 def _diagnose(_: Any, __: Any, point: Point, verdict: Array, start: Array, saturates: Array) -> tuple[Array, ...]:
-    """For members that did not converge: the status, the direction of the trouble, and the value if it is a supremum."""
+    """For members that did not converge: the status, the trouble's direction, and the value if it is a supremum."""
     xp, information = namespace(start), point.information
     if information.ndim == 2:  # only its diagonal is known, which shows no ridge
         scale, is_flat, flat = xp.sqrt(information), False, 0.0

@@ -130,7 +130,8 @@ class MatrixFree(Objective):
         return Curvature(self.loss, self.whole._replace(members=members), phi)
 
     def blank(self, order: Order) -> Sums:
-        return Sums(np.zeros(1), *np.zeros((2, 1, len(self.saturates))), None, None)
+        size = len(self.saturates)
+        return Sums(np.zeros(1), np.zeros((1, size)), np.zeros((1, size)), None, None)
 
     def assess(self, state: State, order: Order, due: Array | None) -> tuple[Point, tuple]:
         at, old = self.at(state.trial[0]), state.point

@@ -89,7 +89,7 @@ def _is_short(step: Array, saturates: Array) -> Array:
 
 
 def unstarted(start: Array, blank: Sums, before: Array) -> State:
-    """The state before the first pass. If a pilot's last Newton step led here, `before` is log det H at its other end."""
+    """Before the first pass. If a pilot's last Newton step led here, `before` is log det H at its other end."""
     number, count = zeros(start), zeros(start, dtype=np.int32)
     point = Point(start, *blank[:3], start, number, before)
     return State(point, start, count > 0, start, number, *[count] * 8)

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
@@ -37,7 +37,7 @@ class Objective:
     def take(self, index: Array) -> "Objective":
         return replace(self, problem=self.problem.take(index))
 
-    def holding(self, is_held: Array) -> "Objective":
+    def holding(self, is_held: Array) -> Self:
         return replace(self, problem=self.problem.holding(is_held))
 
     def blank(self, order: Order) -> Sums:
@@ -66,34 +66,35 @@ class Ascent(NamedTuple):
 
 def climb(objective: Objective, start: Array, tier: Tier, order: Order, due: Array, before: Array) -> Ascent:
     """The members that are `due` climb from `start`. What the result holds for the others means nothing."""
-
-    def sweep(objective: Objective, state: State, is_first: Array, due: Array | None = None) -> tuple[State, tuple]:
-        new, rest = objective.assess(state, order, due)
-        return steps.advance(tier, state, new, is_first, objective.saturates, objective.damped_step), rest
-
     blank = objective.blank(order)
-    if namespace(start) is not np:
-        state = steps.unstarted(start, blank, before)._replace(verdict=~due * np.int32(Verdict.STOPPED))
-        block, members = size_class(_BLOCK // (start.shape[1] ** 2 + 16)), jax.numpy.arange(len(start))
+    if namespace(start) is np:
+        return _on_host(objective, steps.unstarted(np.asfortranarray(start), blank, before), tier, order, due)
+    state = steps.unstarted(start, blank, before)._replace(verdict=~due * np.int32(Verdict.STOPPED))
+    block, members = size_class(_BLOCK // (start.shape[1] ** 2 + 16)), jax.numpy.arange(len(start))
+    running = lambda carry: carry[1][0].verdict == Verdict.RUNNING
 
-        def everyone(carry: tuple) -> tuple:
-            some = lambda now, due, index: sweep(objective.take(index), now[0], carry[0], due)
-            return False, updated(carry[1][0].verdict == Verdict.RUNNING, some, carry[1], members, block=block)
+    def everyone(carry: tuple) -> tuple:
+        some = lambda now, due, index: _sweep(objective.take(index), now[0], tier, order, carry[0], due)
+        return False, updated(running(carry), some, carry[1], members, block=block)
 
-        is_running = lambda carry: (carry[1][0].verdict == Verdict.RUNNING).any()
-        state, rest = jax.lax.while_loop(is_running, everyone, (True, (state, blank[3:])))[1]
-        return Ascent(state.point, state.verdict, *rest)
+    state, rest = jax.lax.while_loop(lambda carry: running(carry).any(), everyone, (True, (state, blank[3:])))[1]
+    return Ascent(state.point, state.verdict, *rest)
 
-    state, active, result = steps.unstarted(np.asfortranarray(start), blank, before), np.flatnonzero(due), None
-    if len(active) < len(start):
-        objective, state, result = (
-            objective.take(active),
-            members_of(state, active),
-            Ascent.blank(objective, start, order),
-        )
+
+def _sweep(objective: Objective, state: State, tier: Tier, order: Order, is_first: Array, due: Array) -> tuple:
+    new, rest = objective.assess(state, order, due)
+    return steps.advance(tier, state, new, is_first, objective.saturates, objective.damped_step), rest
+
+
+def _on_host(objective: Objective, state: State, tier: Tier, order: Order, due: np.ndarray) -> Ascent:
+    """Finished members leave the sweeps once enough of them have finished."""
+    active, result = np.flatnonzero(due), None
+    if len(active) < len(due):
+        result = Ascent.blank(objective, state.start, order)
+        objective, state = objective.take(active), members_of(state, active)
     is_running = np.ones(len(active), bool)
     for number in itertools.count():
-        state, rest = sweep(objective, state, number == 0)
+        state, rest = _sweep(objective, state, tier, order, number == 0, None)
         if len(done := np.flatnonzero((state.verdict != Verdict.RUNNING) & is_running)):
             found, is_running[done] = Ascent(state.point, state.verdict, *rest), False
             if result is None:  # the first to finish make the result, in which the others' places are filled later

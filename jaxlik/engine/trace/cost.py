@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -45,7 +45,8 @@ def matrix_by_matrix(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _unbatched(node: Node, *operands: Array) -> Array:
     if node.name in _LAPACK and (batch := operands[0].shape[:-2]):
-        results = by_matrix(partial(node), *(one.reshape(-1, *one.shape[len(batch) :]) for one in operands))
+        stacks = (one.reshape(-1, *one.shape[len(batch) :]) for one in operands)
+        results = by_matrix(lambda *matrices: node(*matrices), *stacks)
         return jax.tree.map(lambda one: one.reshape(*batch, *one.shape[1:]), results)
 
     def body(value: Any) -> Any:

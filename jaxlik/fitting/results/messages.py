@@ -77,8 +77,8 @@ def _course(solution: Solution, member: int, coordinate: int) -> str:
 def _notes(solution: Solution, member: int) -> str:
     batch, outcome, notes = solution.batch, solution.outcome, ""
     if batch.effort.starts > 1:
-        count = outcome.maxima[member]
-        notes += f" {batch.effort.starts} starts met {count} distinct maxim{'a; this is the highest' if count > 1 else 'um'}."
+        count, starts = outcome.maxima[member], batch.effort.starts
+        notes += f" {starts} starts met {count} distinct maxim{'a; this is the highest' if count > 1 else 'um'}."
     if outcome.trace_error[member] > 0:
         notes += f" effective_params is a Monte Carlo estimate, with standard error {outcome.trace_error[member]:.2g}."
     if batch.keep is None and not outcome.is_active[member].all():

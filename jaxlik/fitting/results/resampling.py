@@ -123,7 +123,7 @@ class Resampler:
 
 
 def _cluster_codes(terms: Terms) -> Array:
-    return jnp.broadcast_to(terms.tile.cluster, terms.shape)
+    return jnp.broadcast_to(terms.tile.cluster, terms.shape)  # type: ignore[arg-type]
 
 
 class _Units(NamedTuple):

@@ -114,7 +114,7 @@ def ordinal(formula: str, *, link: str = "logit", **options: Option) -> Model:
 # Below, `cuts` holds the first cut and then the logs of the gaps.
 
 
-def _points(cuts: Array) -> Sequence[Array]:
+def _points(cuts: Array) -> Array:
     gaps = jnp.exp(cuts[1:])
     return jnp.cumsum(jnp.append(cuts[0], gaps)) if len(cuts) > _MOST_UNROLLED else list(accumulate([cuts[0], *gaps]))
 
