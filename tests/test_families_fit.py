@@ -153,3 +153,10 @@ def test_many_levels_give_their_shares(family):
     fit = jl.fit(family("y"), {"y": np.repeat(np.arange(40), counts)})
     assert fit.loglik == pytest.approx(counts @ np.log(counts / counts.sum()), abs=1e-6)
     assert fit.effective_params == pytest.approx(39, abs=1e-3)
+
+
+def test_a_start_from_a_sample_of_rows_is_right_far_from_the_origin():
+    x = np.random.default_rng(0).normal(size=5000)
+    y = x + stats.genextreme(-0.1).rvs(5000, random_state=1)
+    near, far = (jl.fit(families.gev("y ~ x"), {"x": x, "y": y + origin}) for origin in (0.0, 1e9))
+    assert far.loglik == pytest.approx(near.loglik, abs=1e-2)

@@ -233,11 +233,14 @@ class Binding:
         is_ragged: bool,
         finite: Collection[str] = (),
         ranges: Mapping[str, tuple[int, int]] | None = None,
+        *,
         backend: Backend | None = None,
+        is_known: bool = False,
     ) -> Inputs:
         """Evaluate and check some sources. Arguments in `finite` serve as designs, and in `ranges` as indices.
 
         The arrays stay on a resident `backend`, unless a check fails or something can be computed only in NumPy.
+        With `is_known`, the sources have passed before.
         """
         dataset, density = self.dataset, self.model.density
         encoders = [*self.columns.values(), *self.offsets.values(), *self.distinct_designs]
@@ -254,7 +257,9 @@ class Binding:
         factors = factors if not dataset.is_block and (dataset.is_grouped or part.count is not None) else {}
         codes, levels = list(factors.values()), tuple(len(design.levels[factor]) for design, factor in factors)
         checks = self._checks(inputs, finite, ranges or {})
-        if copies is None:
+        if is_known and part.count is None and not factors:
+            census = Census(None, None, [])
+        elif copies is None:
             for check in checks:
                 faults.look_for(check)
             census = Census.of(part, codes, levels)

@@ -16,7 +16,6 @@ from jaxlik.data.encoders import Design
 from jaxlik.engine.arrays import Array, namespace, put, widened
 from jaxlik.engine.passes.likelihood import Block, Likelihood
 from jaxlik.engine.passes.rows import Sample
-from jaxlik.engine.runtime.backend import Backend
 from jaxlik.fitting.tracing import Query, RowSpec, Traced, traced
 from jaxlik.model.links import Elementwise, Link, Shape
 from jaxlik.model.model import Model
@@ -79,6 +78,7 @@ class Links:
 class Reading(NamedTuple):
     """The inputs in the order that the likelihood reads them."""
 
+    response: str
     columns: tuple[str, ...]
     offsets: tuple[str, ...]
     designs: tuple[int | str, ...]  # a position among the inputs' designs, or a column whose rows are vectors
@@ -200,8 +200,8 @@ class Layout:
     @cached_property
     def reading(self) -> Reading:
         designs = tuple(x if isinstance(x, str) else self.binding.distinct_designs.index(x) for x in self.designs)
-        return Reading(self.traced.columns, tuple(self.binding.offsets), designs)
+        return Reading(self.model.response, self.traced.columns, tuple(self.binding.offsets), designs)
 
-    def inputs(self, binding: Binding, sources: np.ndarray, is_ragged: bool, backend: Backend | None = None) -> Inputs:
+    def inputs(self, binding: Binding, sources: np.ndarray, is_ragged: bool, **options: Any) -> Inputs:
         """Those of this binding or of one like it, with the checks that the traced function calls for."""
-        return binding.inputs(sources, is_ragged, self.traced.products.values(), self.traced.ranges, backend)
+        return binding.inputs(sources, is_ragged, self.traced.products.values(), self.traced.ranges, **options)

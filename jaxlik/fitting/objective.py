@@ -1,4 +1,4 @@
-"""Some members of a batch, as a problem for the engine. Every problem is made here.
+"""Some members of a batch, as a problem for the engine. Only `jl.estimator`, whose data are traced, makes its own.
 
 Three sets of coordinates meet. β is the user's, on the link scale. θ = Rβ goes with the whitened designs. The solver
 moves φ, which spans a member's free coordinates: β = held + Tφ.
@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxlik.data.binding import Inputs
 from jaxlik.data.copies import opened
-from jaxlik.data.dataset import Part
 from jaxlik.engine import linalg
 from jaxlik.engine.arrays import Array, as_run, is_all, namespace, put, take
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
@@ -86,8 +85,7 @@ class TiledData:
         is_own = part.redrawn is not None or len(leading) > 0
         sources = source if is_own or (source[1:] > source[:-1]).all() else np.flatnonzero(np.bincount(source))
         reader = binding if is_own or binding.sample is None else binding.sample
-        inputs = layout.inputs(reader, sources, whole.is_ragged, backend)
-        inputs = inputs if part.redrawn is None else _with_redrawn(part, inputs)
+        inputs = layout.inputs(reader, sources, whole.is_ragged, backend=backend, is_known=part.redrawn is not None)
         # Nobody asks for the clustered errors of a replicate.
         clusters = 0 if part.redrawn is not None else dataset.clusters
         if clusters and dataset.is_grouped:
@@ -99,10 +97,10 @@ class TiledData:
             total, own = whole.row_numbers
             cells = inputs.part.length * (total + own * (not whole.is_ragged) * (len(sources) - 1))
             backend.require_memory(8.0 * cells, "A copy of the data")
-            rows, whitening, coupled = backend.run(_tiled, *settings, plan, inputs, leading, static=4)
+            rows, whitening, coupled = backend.run(_tiled, *settings, plan, inputs, leading, part.redrawn, static=4)
         else:
             stream = partial(_Streamed, layout, inputs, whole.tiling)
-            rows, whitening, coupled = _tiled(*settings, plan, inputs, (), stream)
+            rows, whitening, coupled = _tiled(*settings, plan, inputs, (), None, stream)
             inputs = replace(inputs, sizes=np.array([dataset.size]))  # type: ignore[attr-defined]
         return cls(whole, sources, inputs, replace(rows, lengths=plan.lengths), whitening, coupled)
 
@@ -198,11 +196,19 @@ def _tiled(
     plan: Rows,
     inputs: Inputs,
     leading: Sequence[Array],
+    redrawn: Redrawn | None,
     stream: Callable[[Transforms], Any] | None = None,
 ) -> tuple[Rows, Whitening, Packed]:
     """`masks` says whether members will mask the designs' columns, and is None if they are not to be whitened."""
     inputs = opened(inputs)
-    sample, part, share = reading.sample(inputs, leading), inputs.part, None
+    part, share = inputs.part, None
+    if redrawn is not None and redrawn.count is None:
+        response = part.from_dense(redrawn.response).astype(inputs.columns[reading.response].dtype, copy=False)
+        inputs = replace(inputs, columns=inputs.columns | {reading.response: response})
+    elif redrawn is not None:
+        count = part.from_dense(redrawn.count)
+        inputs = replace(inputs, part=replace(part, count=count if part.count is None else count * part.count))
+    sample = reading.sample(inputs, leading)
     xp, step = namespace(sample.count), part.length // max([_SHARE, *(64 * len(x) for x in sample.designs)])
     cut = partial(plan.filled, sample, part.lengths)
     if stream is not None:
@@ -227,23 +233,6 @@ def _invertible(triangle: Array) -> Array:
     norms = xp.sqrt((triangle**2).sum(axis=1))
     filler = xp.where(linalg.diagonal(triangle) != 0, 0.0, xp.where(norms > 0, norms, 1.0))
     return triangle + filler[:, None, :] * np.eye(triangle.shape[1])
-
-
-def _with_redrawn(batch: Batch, inputs: Inputs) -> Inputs:
-    name = batch.layout.model.response
-    dtype = batch.layout.binding.row_types[name][1]
-    count, response, sizes = batch.backend.run(_redrawn, dtype, inputs.part, batch.redrawn, static=1)
-    if response is not None:
-        return replace(inputs, columns=inputs.columns | {name: response})
-    return replace(inputs, part=replace(inputs.part, count=count), sizes=sizes.read())
-
-
-def _redrawn(dtype: np.dtype, part: Part, redrawn: Redrawn) -> tuple[Array, Array, Any]:
-    part = opened(part)
-    if redrawn.count is None:
-        return None, part.from_dense(redrawn.response.astype(dtype, copy=False)), None
-    count = part.from_dense(redrawn.count) if part.count is None else part.from_dense(redrawn.count) * part.count
-    return count, None, Packed.of(part.total(count))
 
 
 @dataclass(frozen=True, eq=False)

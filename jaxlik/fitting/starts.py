@@ -23,6 +23,7 @@ from jaxlik.model.links import Covariance, Elementwise, Link, Ordered, Shape
 
 _SAMPLE = 2048  # rows of each source that a start looks at
 _SORTED = 80  # about this many of them give quartiles
+_RIDGE = 1e-7
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -44,7 +45,6 @@ class _Recipe(NamedTuple):
     slots: tuple[_Slot, ...]
     size: int
     reading: Reading
-    response: str
     rule: Callable[..., Any] | None  # the density's own
     is_portable: bool
     shapes: tuple[tuple[str, Shape], ...]
@@ -114,7 +114,6 @@ class Starts:
             slots,
             layout.size,
             layout.reading,
-            model.response,
             rule,
             model.density.portable,
             tuple((name, one.shape) for name, one in declared.items()),
@@ -175,13 +174,7 @@ class Starts:
             x, identity = xp.stack(xp.broadcast_arrays(*map(self._pick, columns)), axis=1), np.eye(len(columns))
             white = linalg.transpose(linalg.pseudo_invert(triangle)) @ xp.where(xp.isfinite(x), x, 0.0)
             gram = white @ linalg.transpose(white) / x.shape[2]
-            # The ridge leaves a column that the sample misses at 0.
-            root = (
-                None
-                if xp is np and np.abs(gram - identity).max() < 1e-6
-                else linalg.inverse_root(gram + 1e-7 * identity)
-            )
-            found.append((white, None if root is None else linalg.product(root, linalg.transpose(root))))
+            found.append((white, None if xp is np and np.abs(gram - identity).max() < 1e-12 else _inverse(gram)))
         return found
 
     def _offset(self, name: str) -> Array:
@@ -224,7 +217,7 @@ class Starts:
         assert rule is not None
         values = {"shapes": dict(self.recipe.shapes)} | self.fixed
         values |= {name: self._column(name) for name in self._inputs.columns if name in arguments_of(rule)}
-        guesses = call(rule, values | {"regress": self._regress}, self._column(self.recipe.response))
+        guesses = call(rule, values | {"regress": self._regress}, self._column(self.recipe.reading.response))
         for name, link, shape, *_ in (one for one in self.recipe.slots if one.name in guesses):
             natural = xp.asarray(guesses[name], float)
             if natural.ndim > len(shape) > 0 and natural.shape[-1] != shape[-1]:
@@ -251,7 +244,7 @@ class Starts:
         positives, one = [name for name in kinds if kinds[name] == "positive"], xp.ones(self._sources)
         centres, spreads, others = [0 * one], [dict.fromkeys(positives, one)], []
         if set(kinds.values()) - {"bounded"}:
-            y = self._column(self.recipe.response).reshape(self._sources, -1).astype(float, copy=False)
+            y = self._column(self.recipe.reading.response).reshape(self._sources, -1).astype(float, copy=False)
             few = xp.sort(y[:, :: y.shape[1] // _SORTED | 1], axis=1)
             low, middle, high = (few[:, int(share * few.shape[1])] for share in (0.25, 0.5, 0.75))
             mean = xp.einsum("mr->m", y) / y.shape[1]
@@ -287,6 +280,13 @@ class Starts:
                 part = linalg.apply(upper, xp.where(xp.isnan(coordinates), current, coordinates))
             theta = put(theta, np.s_[:, where], part)
         return theta
+
+
+def _inverse(gram: Array) -> Array:
+    """A ridge leaves a column that the sample misses at 0. A second term keeps it from shrinking the others."""
+    root = linalg.inverse_root(gram + _RIDGE * np.eye(gram.shape[1]))
+    inverse = linalg.product(root, linalg.transpose(root))
+    return inverse + _RIDGE * linalg.product(inverse, inverse)
 
 
 def _sampled(starts: Starts) -> tuple[Inputs, Whitening]:

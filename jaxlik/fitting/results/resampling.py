@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -95,20 +94,15 @@ class Resampler:
         # A row with a frequency is drawn as so many copies, which only the host can do.
         drawer = backend.from_host if batch.dataset.frequency is not None and self.kind == "rows" else backend
         for index, piece in maxima.pieces(4.0 * longest * (count + maxima.size), backend.chunk_elements):
-            units = (
-                None if self.kind == "parametric" else drawer.run(_Units.of, self.kind == "clusters", piece, static=1)
-            )
             for first in range(0, count, step):
-                owner, replicate = (
-                    x.ravel() for x in np.meshgrid(index, np.arange(first, first + step), indexing="ij")
-                )
+                owner, replicate = np.repeat(index, step), np.tile(np.arange(first, first + step), len(index))
                 streams = draws.streams(self.seed, batch.source[owner], np.minimum(replicate, count - 1))
                 # From the edge of its domain, a parameter would feel no pull back.
                 copies = copies_of(batch, owner, np.where(maxima.maximum.at_edge, 0.0, maxima.beta))
-                if units is None:
+                if self.kind == "parametric":
                     copies = replace(copies, redrawn=Redrawn(response=_responses(copies, maxima.beta[owner], streams)))
                 else:
-                    factors, steps = drawer.run(_Units.drawn, units, streams)
+                    factors, steps = drawer.run(_drawn, self.kind == "clusters", piece, streams, static=1)
                     copies = replace(copies, redrawn=Redrawn(factors), start=copies.start + steps.read())
                 tiling = tiling or copies.tiling
                 yield maxima.index[owner[replicate < count]], replace(copies, pinned=tiling)
@@ -126,36 +120,21 @@ def _cluster_codes(terms: Terms) -> Array:
     return jnp.broadcast_to(terms.tile.cluster, terms.shape)  # type: ignore[arg-type]
 
 
-class _Units(NamedTuple):
-    """The rows or clusters of m members."""
+def _drawn(by_cluster: bool, maxima: Maxima, streams: Array) -> tuple[Array, Packed]:
+    """For the replicates of all members: the factor on each row's count, and the first-order change in β.
 
-    effects: Array  # (m, units, P) each one's first-order effect on β
-    copies: Array  # (m, units)
-    codes: Array  # (m, n) the unit of each row, unless it is its own
-
-    @classmethod
-    def of(cls, by_cluster: bool, maxima: Maxima) -> "_Units":
-        scores, count = maxima.scores(by_cluster=by_cluster)
-        if by_cluster:
-            return cls(
-                scores @ linalg.transpose(maxima.root_beta),
-                (count > 0) * 1.0,
-                maxima.problem.collect(_cluster_codes, maxima.phi),
-            )
-        return cls(scores * count[:, :, None] @ linalg.transpose(maxima.root_beta), count, None)
-
-    def drawn(self, streams: Array) -> tuple[Array, Packed]:
-        """For the replicates of all members: the factor on each row's count, and the first-order change in β.
-
-        That one product of matrices saves them all a pass over the data.
-        """
-        xp, members = namespace(streams), len(self.copies)
-        spread = lambda values: values if len(values) == 1 else xp.repeat(values, len(streams) // members, axis=0)
-        copies = spread(self.copies[:1] if xp is np and (self.copies == self.copies[0]).all() else self.copies)
-        factors = draws.resampled(streams, copies)
-        factors = factors if xp is jnp or copies.max() <= 1 else factors / np.maximum(copies, 1)
-        steps = Packed.of((factors.reshape(members, -1, factors.shape[1]) @ self.effects).reshape(len(factors), -1))
-        return factors if self.codes is None else xp.take_along_axis(factors, spread(self.codes), axis=1), steps
+    That one product of matrices saves them all a pass over the data.
+    """
+    xp, (scores, count) = namespace(streams), maxima.scores(by_cluster=by_cluster)
+    scores, copies = (scores, (count > 0) * 1.0) if by_cluster else (scores * count[:, :, None], count)
+    spread = lambda values: values if len(values) == 1 else xp.repeat(values, len(streams) // len(maxima), axis=0)
+    copies = spread(copies[:1] if xp is np and (copies == copies[0]).all() else copies)
+    factors = draws.resampled(streams, copies)
+    factors = factors if xp is jnp or copies.max() <= 1 else factors / np.maximum(copies, 1)
+    steps = factors.reshape(len(maxima), -1, factors.shape[1]) @ scores @ linalg.transpose(maxima.root_beta)
+    if by_cluster:
+        factors = xp.take_along_axis(factors, spread(maxima.problem.collect(_cluster_codes, maxima.phi)), axis=1)
+    return factors, Packed.of(steps.reshape(len(factors), -1))
 
 
 def _responses(batch: Batch, beta: np.ndarray, streams: np.ndarray) -> Array:
