@@ -152,7 +152,7 @@ class Backend:
     @cached_property
     def scratch(self) -> int:
         """The bytes that a pass may use for one tile."""
-        return 2**27 if self.is_cpu else size_class(self.free_memory() // 8)
+        return (2**27 if CORES <= 4 else 2**26) if self.is_cpu else size_class(self.free_memory() // 8)
 
     @property
     def tile_elements(self) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -63,7 +64,8 @@ def in_runs(items: Iterator[Item], count: int, longest: int) -> Iterator[tuple[I
 
 
 @cache
-def _libraries() -> Any:
+def _libraries(has_scipy: bool) -> Any:
+    """SciPy brings a BLAS of its own, whenever it is first used."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
@@ -84,7 +86,7 @@ class _OneBlasThread(threading.local):
         with contextlib.ExitStack() as stack:
             if self._owner.acquire(blocking=False):
                 stack.callback(self._owner.release)
-                stack.enter_context(_libraries().limit(limits=1, user_api="blas"))
+                stack.enter_context(_libraries("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas"))
             self._exits.append(stack.pop_all())
 
     def __exit__(self, *error: object) -> None:
