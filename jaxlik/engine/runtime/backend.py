@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlik.engine.arrays import Array, Tree, namespace, padded, record, size_class
-from jaxlik.engine.runtime.memory import require_memory
+from jaxlik.engine.runtime.memory import make_room_for_programs, require_memory
 from jaxlik.engine.runtime.threads import CORES, require_unforked
 from jaxlik.errors import InputError, warn
 
@@ -193,5 +193,6 @@ class Backend:
     def computing(self) -> Iterator[None]:
         """Float64 on these devices, for this thread alone. Failure is a status, so NumPy stays quiet."""
         require_unforked()
+        make_room_for_programs()
         with jax.enable_x64(True), jax.default_device(self.devices[0]), np.errstate(all="ignore"):
             yield
