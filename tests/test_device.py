@@ -1,5 +1,6 @@
 """The GPU's path, executed by a CPU: its answers against the host's, and how often it calls on the host."""
 
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -90,6 +91,33 @@ def test_jax_arrays_stay_where_they_are_and_serve_later_questions(monkeypatch):
         np.testing.assert_allclose(numbers(fits), numbers(expected), atol=1e-6)
         np.testing.assert_allclose(fits[1].cov(), expected[1].cov(), atol=1e-6)
         np.testing.assert_allclose(fits.scores(), expected.scores(), atol=1e-5)
+
+
+def test_a_pickle_holds_no_jax_array_since_jax_would_read_it_as_float32():
+    with as_on_a_gpu():
+        with jax.enable_x64(True):
+            table = {name: jnp.asarray(values) for name, values in SHORT.items()}
+        fits = jl.fit_many(POISSON, table, by=np.arange(500) % 3, weights="w")
+        fit = jl.fit(POISSON, table, cluster="g")
+        selection = jl.select(jl.subsets(POISSON), table)
+        assert b"jax._src.array" in pickle.dumps(table)
+        for result in (fits, fits[1], fit, fit.bootstrap(20), selection, selection.best):
+            assert b"jax._src.array" not in pickle.dumps(result)
+        np.testing.assert_allclose(pickle.loads(pickle.dumps(fits)).predict(), fits.predict(), rtol=1e-13)
+
+
+def test_a_fit_keeps_its_own_copy_of_a_short_jax_column():
+    with as_on_a_gpu():
+        fit = jl.fit(POISSON, SHORT | {"x": (column := jnp.array(SHORT["x"]))})
+        column.delete()
+        np.testing.assert_allclose(fit.predict(), jl.fit(POISSON, SHORT).predict(), rtol=1e-5)
+
+
+def test_unsigned_labels_beyond_int64_keep_their_values():
+    labels = np.array([2**63 + 2**40, 2**64 - 2**60])
+    with as_on_a_gpu():
+        fits = jl.fit_many(jl.families.normal("x"), TABLE, by=labels[np.arange(ROWS) % 2])
+    assert list(map(int, fits.keys)) == labels.tolist()
 
 
 def test_a_numpy_start_and_wrong_rows_are_handled_on_the_host():
@@ -184,6 +212,8 @@ def test_a_tile_whose_temporaries_are_too_large_is_computed_in_parts(members, mo
     fit = lambda: jl.fit_many(jl.families.ordinal("y ~ x"), SHORT, over={"y": y})
     whole, parts = fit(), []
     monkeypatch.setattr(Backend, "scratch", 2**18)
+    if Backend.of().is_resident:
+        jax.clear_caches()  # a compiled solver keeps the parts that it was traced with
     for module in (host, device):
         monkeypatch.setattr(module, "fitted", lambda *call: parts.append(fitted(*call)) or parts[-1])
     split = fit()

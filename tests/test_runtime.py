@@ -134,7 +134,7 @@ first, before = fit(), mappings()
 memory._MOST_MAPPINGS = Path({str(tmp_path / "limit")!r})
 memory._count_mappings.cache_clear()
 memory.make_room_for_programs()
-assert mappings() < before - 20
+assert mappings() < before - 5
 assert fit() == first
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

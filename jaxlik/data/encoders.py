@@ -31,6 +31,10 @@ class Encoded(NamedTuple):
     arrays: list[Array]  # each (N, ...), as a column is stored
     codes: Mapping[str, np.ndarray] = {}  # for each factor, each row's level
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # JAX would unpickle its own arrays as float32.
+        return Encoded, (list(map(np.asarray, self.arrays)), self.codes)
+
 
 @dataclass(frozen=True, eq=False)
 class Encoder:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlik.data.copies import Copies, Survey
 from jaxlik.data.dataset import Dataset
 from jaxlik.data.tables import MOST_COPIED, Column, Table, as_column, as_factor, as_frame, is_pandas
-from jaxlik.engine.arrays import Array, widened
+from jaxlik.engine.arrays import Array, can_be_sent, widened
 from jaxlik.errors import DataWarning, InputError, did_you_mean, listing, warn
 
 
@@ -184,7 +184,7 @@ def _as_matrix(values: Any, name: str) -> np.ndarray:
             return matrix.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise InputError(f"over[{name!r}] must hold only numbers ({error}). Labels go in the index.") from None
-    matrix = matrix if matrix.dtype.isnative and matrix.dtype.char not in "Lg" else widened(matrix)
+    matrix = matrix if can_be_sent(matrix) else widened(matrix)
     return matrix.copy() if matrix.size <= MOST_COPIED else matrix
 
 

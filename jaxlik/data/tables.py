@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlik.engine.arrays import Array, widened
+from jaxlik.engine.arrays import Array, can_be_sent, widened
 from jaxlik.errors import InputError, did_you_mean
 
 MOST_COPIED = 2**18  # a column up to this size is copied, so that a later edit of the data cannot reach a fit
@@ -118,7 +118,7 @@ def as_frame(data: Any, complaint: str) -> Any:
 
 def as_column(values: Any, name: str, *, is_lazy: bool = False) -> Column:
     if is_lazy and isinstance(values, jax.Array) and values.ndim and values.dtype.kind in "bif":
-        return Column(values)
+        return Column(values if values.size > MOST_COPIED else jax.device_put(values, may_alias=False))
     if type(values).__module__.partition(".")[0] in ("narwhals", "polars", "pyarrow"):
         values = _from_arrow_like(values)
     if is_pandas(values, "Series", "Index", "Categorical"):
@@ -147,8 +147,7 @@ def as_column(values: Any, name: str, *, is_lazy: bool = False) -> Column:
 
 
 def _from_numbers(array: np.ndarray, is_lazy: bool) -> Column:
-    is_lazy = is_lazy and array.size > MOST_COPIED and array.dtype.isnative and array.dtype.char not in "Lg"
-    if is_lazy:
+    if is_lazy and array.size > MOST_COPIED and can_be_sent(array):
         return Column(array)
     values = widened(array)
     if values is array and array.size <= MOST_COPIED:

@@ -179,6 +179,11 @@ def widened(array: Array) -> Array:
     return array.astype({"b": bool, "i": np.int64, "u": np.int64}.get(array.dtype.kind, np.float64), copy=False)
 
 
+def can_be_sent(array: np.ndarray) -> bool:
+    """Whether a device holds this type, and can widen it without seeing the values."""
+    return array.dtype.isnative and array.dtype != np.uint64 and array.itemsize <= 8
+
+
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """An array that XLA's CPU runtime can read without copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

@@ -1,5 +1,6 @@
 """Refuse work that cannot fit in memory, before it starts."""
 
+import contextlib
 import time
 from functools import lru_cache
 from pathlib import Path
@@ -32,7 +33,6 @@ def make_room_for_programs() -> None:
 
 @lru_cache(maxsize=1)
 def _count_mappings(_period: float) -> None:
-    if _MOST_MAPPINGS.exists() and Path("/proc/self/maps").read_bytes().count(b"\n") > 0.7 * int(
-        _MOST_MAPPINGS.read_text()
-    ):
-        jax.clear_caches()
+    with contextlib.suppress(OSError):
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > 0.7 * int(_MOST_MAPPINGS.read_bytes()):
+            jax.clear_caches()
