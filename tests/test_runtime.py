@@ -128,7 +128,7 @@ from pathlib import Path
 import numpy as np, jaxlik as jl
 from jaxlik.engine.runtime import memory
 
-mappings = lambda: Path("/proc/self/maps").read_text().count("\\\\n")
+mappings = lambda: len(Path("/proc/self/maps").read_bytes().splitlines())
 fit = lambda: jl.fit(jl.families.gamma("y"), {{"y": np.arange(1.0, 9.0)}}).loglik
 first, before = fit(), mappings()
 memory._MOST_MAPPINGS = Path({str(tmp_path / "limit")!r})
