@@ -7,8 +7,7 @@ Without a GPU it rehearses: the CPU executes the GPU's programs, and only the ho
 
 import argparse
 import contextlib
-import ctypes
-import platform
+import math
 import sys
 from pathlib import Path
 
@@ -25,12 +24,15 @@ GOALS = {"single": (None, 2), "subsets": (0.25, 5), "responses": (0.1, 2), "grou
 
 
 def host_cells(workload):
-    with watched() as traffic:
-        workload.ours()
+    host = math.inf
+    for _ in range(2):  # the first may pay for memory that the process has never touched
+        with watched() as traffic:
+            workload.ours()
+        host = min(host, traffic.host)
     copy = min(once(lambda: [one.copy() for one in workload.inputs])[0] for _ in range(2))
     sent = f"{traffic.sent / 1e6:,.0f} of {sum(one.nbytes for one in workload.inputs) / 1e6:,.0f}"
     counts = f"{len(traffic.programs)}, {traffic.programs.total()}, {traffic.waits}"
-    return f"{seconds(traffic.host)} ({seconds(0.1 + copy / 2)})", sent, counts
+    return f"{seconds(host)} ({seconds(0.1 + copy / 2)})", sent, counts
 
 
 def timed_cells(name, workload, ours, first, copy_rate):
@@ -51,10 +53,6 @@ def main():
         copy_rate = ceilings()[2]
     else:
         print("Rehearsed: no GPU was found, so no time on a device is given.")
-        if platform.libc_ver()[0] == "glibc":
-            # The CPU's programs would otherwise hand their memory back, and the host would pay to touch it again.
-            for option, value in ((-8, 1), (-4, 0), (-1, -1)):  # M_ARENA_MAX, M_MMAP_MAX, M_TRIM_THRESHOLD
-                ctypes.CDLL(None).mallopt(option, value)
     timed = ["first call", "warm (goal)", "against plain JAX (goal)"] * is_real
     header("workload", "host (goal)", "MB sent, of the input's", "programs, launches, waits", *timed)
     for name in names:
@@ -62,7 +60,8 @@ def main():
         with contextlib.nullcontext() if is_real else as_on_a_gpu():
             first, ours = once(workload.ours)
             cells = host_cells(workload)
-        check("The CPU", ours, workload.ours(device="cpu"), slice(None), share=1.0)
+        ours = workload.aligned(ours)
+        check("The CPU", ours, workload.aligned(workload.ours(device="cpu")), slice(None), share=1.0)
         row(workload.description, *cells, *(timed_cells(name, workload, ours, first, copy_rate) if is_real else ()))
         del workload, ours
 

@@ -36,7 +36,7 @@ def loop_time(workload, fit_one, ours):
 
 def measure(name, workload):
     first, ours = once(workload.ours)
-    time = warm(workload.ours)
+    time, ours = warm(workload.ours), workload.aligned(ours)
     against = lambda theirs: f"{seconds(theirs)} ({theirs / time:.1f}×)"
     trials = {}
     for chunk in workload.chunks:

@@ -27,6 +27,7 @@ class Workload:
     compared: slice = field(default_factory=lambda: slice(None))  # the parameters that all report on one scale
     inputs: tuple = ()
     tuned_loop: Callable | None = None
+    aligned: Callable = lambda answers: answers  # what `ours` returns, in the peers' order
 
 
 def _answers(fits):
@@ -80,8 +81,7 @@ def subsets(terms=10, rows=5000, kept=2):
 
     def ours(**options):
         # Every candidate's estimates and errors are computed; the table holds the criteria.
-        result = jl.select(jl.subsets(model, keep=names[:kept].tolist()), table, **options)
-        return None, None, result.table.tic.to_numpy()[np.argsort(labels.get_indexer(result.table.candidate))]
+        return jl.select(jl.subsets(model, keep=names[:kept].tolist()), table, **options).table
 
     return Workload(
         f"logistic, {len(free):,} subsets, {rows:,} rows",
@@ -91,6 +91,7 @@ def subsets(terms=10, rows=5000, kept=2):
         (4, 16, 64) if terms <= 10 else (512, 2048),
         lambda i: _logit(x[:, free[i] > 0], y),
         inputs=(x, y),
+        aligned=lambda found: (None, None, found.set_index("candidate").tic[labels].to_numpy()),
     )
 
 

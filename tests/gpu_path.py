@@ -37,10 +37,13 @@ def watched():
     traffic, run, send, read = Traffic(), Backend.run, Backend.send, Packed.read
     on_host = lambda tree: sum(x.nbytes for x in jax.tree.leaves(tree) if isinstance(x, np.ndarray))
 
+    kept = []  # handing a CPU's large arrays back to the system would count as the host's time
+
     def away(function):
         start = time.perf_counter()
         result = jax.block_until_ready(function())
         traffic.host -= time.perf_counter() - start
+        kept.append(result)
         return result
 
     def counted_run(backend, function, *arguments, static=0):
