@@ -9,7 +9,8 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxlik.engine.runtime.backend import Backend, Packed
+from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.transfer import Packed
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from jaxlik.engine import arrays, linalg
 from jaxlik.engine.passes import device, host
 from jaxlik.engine.passes.kernels import fitted
 from jaxlik.engine.passes.tiling import Tiling
+from jaxlik.engine.runtime import transfer
 from jaxlik.engine.runtime.backend import Backend
 from jaxlik.engine.trace.program import equations
 
@@ -220,3 +221,12 @@ def test_a_tile_whose_temporaries_are_too_large_is_computed_in_parts(members, mo
     np.testing.assert_allclose(numbers(split), numbers(whole), rtol=1e-7)
     np.testing.assert_allclose(split.scores(), whole.scores(), atol=1e-7)
     assert parts[0].args[0].part is not None
+
+
+def test_long_arrays_travel_in_pieces_and_come_back_whole(monkeypatch):
+    monkeypatch.setattr(transfer, "_LONG", 100)
+    values, backend = np.random.default_rng(0).normal(size=(101, 3)), Backend.of()
+    with backend.computing():
+        sent = transfer.to_device({"long": values, "short": values[:2]}, backend.devices[0])
+        np.testing.assert_array_equal(sent["short"], values[:2])
+        np.testing.assert_array_equal(transfer.through_pinned_memory(sent["long"].ravel()), values.ravel())

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlik.engine.arrays import Array, Tree, namespace, owners, record, size_class, widened
-from jaxlik.engine.runtime.backend import Backend, Packed
+from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.transfer import Packed
 
 
 @record(static="dtype span shape")

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.arrays import Array, namespace
-from jaxlik.engine.runtime.backend import Backend, Packed
+from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.transfer import Packed
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Init
 from jaxlik.fitting.layout import Layout

@@ -20,8 +20,8 @@ from jaxlik.engine.passes.problem import Members, Problem
 from jaxlik.engine.passes.rows import Rows, Transforms, cut_grid
 from jaxlik.engine.passes.tiling import Tiling
 from jaxlik.engine.passes.whiten import orthonormalise, whitened
-from jaxlik.engine.runtime.backend import Packed
 from jaxlik.engine.runtime.processes import add_up
+from jaxlik.engine.runtime.transfer import Packed
 from jaxlik.fitting.batch import Batch, Redrawn
 from jaxlik.fitting.layout import Layout, Reading
 

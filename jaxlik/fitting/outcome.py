@@ -8,7 +8,7 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.arrays import Array, namespace, take, updated, zeros
 from jaxlik.engine.passes.whiten import ALIASED
-from jaxlik.engine.runtime.backend import Packed
+from jaxlik.engine.runtime.transfer import Packed
 from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.objective import Coordinates

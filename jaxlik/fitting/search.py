@@ -11,7 +11,7 @@ from jaxlik.engine.arrays import Array, choose, members_of, namespace, put, reco
 from jaxlik.engine.passes.likelihood import Sums
 from jaxlik.engine.passes.problem import Problem
 from jaxlik.engine.passes.sums import Order
-from jaxlik.engine.runtime.backend import Packed
+from jaxlik.engine.runtime.transfer import Packed
 from jaxlik.engine.solve import steps
 from jaxlik.engine.solve.descent import Loss, Whole, descend
 from jaxlik.engine.solve.driver import Maximum, Status, approach, maximise

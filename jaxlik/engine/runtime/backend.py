@@ -5,20 +5,19 @@ runs in NumPy, which needs no compiling. On an accelerator it is compiled too, a
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlik.engine.arrays import Array, Tree, namespace, padded, record, size_class
+from jaxlik.engine.arrays import Tree, padded, size_class
 from jaxlik.engine.runtime.memory import make_room_for_programs, require_memory
 from jaxlik.engine.runtime.threads import CORES, require_unforked
+from jaxlik.engine.runtime.transfer import Packed, to_device
 from jaxlik.errors import InputError, warn
 
 DeviceChoice = Any  # a name such as "gpu:1", one JAX device or several, or None
@@ -48,39 +47,6 @@ def cpu_options() -> dict[str, Any]:
             jax.jit(lambda: (), compiler_options=options).lower().compile()
             return options
     return {}
-
-
-@record(static="structure kinds")
-class Packed:
-    """Arrays on their way back from a program. They travel end to end, so the host waits only once or twice."""
-
-    buffers: list[Array]
-    structure: Any
-    kinds: tuple | None
-
-    @classmethod
-    def of(cls, tree: Any) -> "Packed":
-        leaves, structure = jax.tree.flatten(tree)
-        if namespace(*leaves) is np:
-            return cls(leaves, structure, None)
-        leaves = list(map(jnp.asarray, leaves))
-        # Flags travel as bytes, unless they are few. Everything else travels as its 64 bits.
-        kinds = tuple((x.shape, x.dtype, x.dtype.itemsize == 1 and x.size > 2**12) for x in leaves)
-        buffers: list[list[Array]] = [[], []]
-        for leaf, (_, dtype, is_byte) in zip(leaves, kinds):
-            bits = leaf.view(np.int64) if dtype == np.float64 else leaf.astype(np.int8 if is_byte else np.int64)
-            buffers[is_byte].append(bits.ravel())
-        return cls([jnp.concatenate(parts) if parts else None for parts in buffers], structure, kinds)
-
-    def read(self) -> Any:
-        """The same tree in NumPy. Its arrays may be read-only."""
-        if self.kinds is None:
-            return jax.tree.unflatten(self.structure, list(map(np.asarray, self.buffers)))
-        buffers, leaves = [None if one is None else np.asarray(one) for one in self.buffers], []
-        for shape, dtype, is_byte in self.kinds:
-            part, buffers[is_byte] = np.split(buffers[is_byte], [math.prod(shape)])
-            leaves.append((part.view(dtype) if dtype.itemsize == part.itemsize else part.astype(dtype)).reshape(shape))
-        return jax.tree.unflatten(self.structure, leaves)
 
 
 @dataclass(frozen=True)
@@ -173,7 +139,7 @@ class Backend:
         """Copy arrays to where the work runs. Those that are there already stay."""
         if not self.is_resident:
             return tree
-        return jax.device_put(tree, self.sharding() if len(self.devices) > 1 else self.devices[0])
+        return to_device(tree, self.sharding() if len(self.devices) > 1 else self.devices[0])
 
     def padded(self, index: np.ndarray) -> np.ndarray:
         """An index of members, with its last repeated up to one of a few lengths, since each is compiled anew."""

@@ -10,9 +10,9 @@ from jaxlik.engine import linalg
 from jaxlik.engine.arrays import Array, namespace
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.problem import Problem
-from jaxlik.engine.runtime.backend import Packed
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.progress import Progress
+from jaxlik.engine.runtime.transfer import Packed
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import FitWarning, InputError, check_whole, did_you_mean, warn
 from jaxlik.fitting.batch import Batch, Redrawn
