@@ -1,7 +1,9 @@
-"""Densities that the engine was not tuned to: a user's spelling beside the built-in family and plain JAX.
+"""Each density of `jax.scipy.stats` that has a family: a user's spelling beside the family, and beside plain JAX.
 
-python bench/densities.py
+python bench/densities.py [NAME ...]
 """
+
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,69 +13,78 @@ from timing import describe, header, once, row, seconds, warm
 
 import jaxlik as jl
 
-MEMBERS, ROWS, WIDTH = 1500, 400, 4
+MEMBERS, ROWS, WIDTH, TRIALS = 1500, 400, 4, 12
+RNG = np.random.default_rng(0)
+exp, expit = jnp.exp, special.expit
+chance = lambda eta: 1 / (1 + np.exp(-eta))
+
+# By family: the log-density, from a linear predictor and positive parameters; and a draw.
+DENSITIES = {
+    "normal": (lambda y, eta, a: stats.norm.logpdf(y, eta, a), lambda eta: RNG.normal(eta, 0.7)),
+    "logistic": (lambda y, eta, a: stats.logistic.logpdf(y, eta, a), lambda eta: RNG.logistic(eta, 0.7)),
+    "cauchy": (lambda y, eta, a: stats.cauchy.logpdf(y, eta, a), lambda eta: eta + RNG.standard_cauchy(eta.shape)),
+    "student_t": (lambda y, eta, a, b: stats.t.logpdf(y, b, eta, a), lambda eta: eta + RNG.standard_t(3, eta.shape)),
+    "gumbel": (lambda y, eta, a: stats.gumbel_r.logpdf(y, eta, a), lambda eta: RNG.gumbel(eta, 0.7)),
+    "exponential": (lambda y, eta: stats.expon.logpdf(y, scale=exp(eta)), lambda eta: RNG.exponential(np.exp(eta))),
+    "gamma": (lambda y, eta, a: stats.gamma.logpdf(y, a, scale=exp(eta) / a), lambda eta: RNG.gamma(2, np.exp(eta))),
+    "pareto": (
+        lambda y, eta, a: stats.pareto.logpdf(y, a, -exp(eta), exp(eta)),
+        lambda eta: np.exp(eta) * RNG.pareto(2, eta.shape),
+    ),
+    "beta": (
+        lambda y, eta, a: stats.beta.logpdf(y, a * expit(eta), a * expit(-eta)),
+        lambda eta: RNG.beta(8 * chance(eta), 8 * chance(-eta)),
+    ),
+    "bernoulli": (lambda y, eta: stats.bernoulli.logpmf(y, expit(eta)), lambda eta: RNG.binomial(1, chance(eta))),
+    "binomial": (
+        lambda y, eta: stats.binom.logpmf(y, TRIALS, expit(eta)),
+        lambda eta: RNG.binomial(TRIALS, chance(eta)),
+    ),
+    "beta_binomial": (
+        lambda y, eta, a: stats.betabinom.logpmf(y, TRIALS, a * expit(eta), a * expit(-eta)),
+        lambda eta: RNG.binomial(TRIALS, RNG.beta(4 * chance(eta), 4 * chance(-eta))),
+    ),
+    "poisson": (lambda y, eta: stats.poisson.logpmf(y, exp(eta)), lambda eta: RNG.poisson(np.exp(eta))),
+    "negative_binomial": (
+        lambda y, eta, a: stats.nbinom.logpmf(y, a, a / (a + exp(eta))),
+        lambda eta: RNG.negative_binomial(1, chance(-eta - 1)),
+    ),
+}
 
 
-def poisson(y, eta):
-    return stats.poisson.logpmf(y, jnp.exp(eta))
-
-
-def bernoulli(y, eta):
-    return stats.bernoulli.logpmf(y, special.expit(eta))
-
-
-def gamma(y, eta, shape):
-    return stats.gamma.logpdf(y, shape, scale=jnp.exp(eta) / shape)
-
-
-def student_t(y, eta, scale, df):
-    return stats.t.logpdf(y, df, eta, scale)
-
-
-def negative_binomial(y, eta, size):
-    return stats.nbinom.logpmf(y, size, size / (size + jnp.exp(eta)))
-
-
-def with_product(density, others):
-    return [
-        lambda y, x, beta: density(y, x @ beta),
-        lambda y, x, beta, a: density(y, x @ beta, a),
-        lambda y, x, beta, a, b: density(y, x @ beta, a, b),
-    ][others]
-
-
-def measure(density, others, y, x):
-    table, over = {f"x{j}": x[:, j].copy() for j in range(1, WIDTH)}, {"y": y}
-    terms, positives = " + ".join(table), dict.fromkeys(others, jl.positive())
+def measure(name, eta, x, with_peer):
+    density, draw = DENSITIES[name]
+    y, table = draw(eta).astype(float), {f"x{j}": x[:, j].copy() for j in range(1, WIDTH)}
+    terms, others = " + ".join(table), density.__code__.co_varnames[2 : density.__code__.co_argcount]
     models = [
-        getattr(jl.families, density.__name__)(f"y ~ {terms}"),
-        jl.Model(density, eta=jl.real(terms), **positives),
-        jl.Model(with_product(density, len(others)), beta=jl.real(shape=WIDTH), **dict(zip("ab", positives.values()))),
+        getattr(jl.families, name)(
+            f"y ~ {terms}", **{"trials": TRIALS} if name in ("binomial", "beta_binomial") else {}
+        ),
+        jl.Model(density, eta=jl.real(terms), **dict.fromkeys(others, jl.positive())),
     ]
-    logpdf = lambda theta, x, y: density(y, x @ theta[:WIDTH], *jnp.exp(theta[WIDTH:]))
-    plain, free = peers.plain_jax(logpdf, logpdf, (None, 0)), np.ones((MEMBERS, WIDTH + len(others)))
-    jobs = [lambda model=model: jl.fit_many(model, table | {"x": x}, over=over).tic for model in models]
-    jobs.append(lambda: plain((x, y), 0.3 * free * (np.arange(free.shape[1]) % WIDTH == 0), free, 50)[2])
-    answers = [once(job)[1] for job in jobs]
-    if any(np.mean(np.abs(answer - answers[0]) < 0.02) < 0.99 for answer in answers):
-        raise SystemExit(f"The answers for {density.__name__} differ.")
-    family, formula, product, theirs = (warm(job, 1.0) for job in jobs)
-    cells = f"{seconds(formula)} ({formula / family:.1f})", f"{seconds(product)} ({product / formula:.1f})"
-    row(density.__name__, seconds(family), *cells, f"{seconds(theirs)} ({theirs / formula:.1f}×)")
+    jobs = [lambda model=model: jl.fit_many(model, table, over={"y": y}).tic for model in models]
+    if with_peer:
+        logpdf = lambda theta, x, y: density(y, x @ theta[:WIDTH], *exp(theta[WIDTH:]))
+        plain, free = peers.plain_jax(logpdf, logpdf, (None, 0)), np.ones((MEMBERS, WIDTH + len(others)))
+        jobs.append(lambda: plain((x, y), 0.3 * free * (np.arange(free.shape[1]) % WIDTH == 0), free, 50)[2])
+    firsts, answers = zip(*map(once, jobs))
+    if np.mean(np.abs(answers[1] - answers[0]) < 0.02) < 0.99:
+        raise SystemExit(f"The answers for {name} differ.")
+    agrees = np.mean(np.abs(answers[-1] - answers[0]) < 0.02) >= 0.99
+    family, ours, *theirs = (warm(job, 1.0) for job in jobs)
+    peer = [f"{seconds(one)} ({one / ours:.1f}×)" if agrees else "other answers" for one in theirs]
+    row(f"`{name}`", seconds(family), f"{seconds(ours)} ({ours / family:.1f})", seconds(firsts[1]), *peer)
 
 
 def main():
-    rng = np.random.default_rng(0)
-    x = np.c_[np.ones(ROWS), rng.normal(size=(ROWS, WIDTH - 1))]
-    eta = rng.normal([0.5, 0, 0, 0], 0.3, (MEMBERS, WIDTH)) @ x.T
+    x = np.c_[np.ones(ROWS), RNG.normal(size=(ROWS, WIDTH - 1))]
+    eta = RNG.normal([0.5, 0, 0, 0], 0.3, (MEMBERS, WIDTH)) @ x.T
     describe()
     print(f"{MEMBERS:,} responses of {ROWS} rows with {WIDTH} coefficients")
-    header("density", "family", "`jax.scipy.stats` (÷ family)", "with `x @ beta` (÷ formula)", "plain JAX (÷ formula)")
-    measure(poisson, [], rng.poisson(np.exp(eta)).astype(float), x)
-    measure(bernoulli, [], (rng.logistic(size=eta.shape) < eta).astype(float), x)
-    measure(gamma, ["shape"], rng.gamma(2.0, np.exp(eta) / 2), x)
-    measure(student_t, ["scale", "df"], eta + rng.standard_t(3, eta.shape), x)
-    measure(negative_binomial, ["size"], rng.negative_binomial(1, 1 / (1 + np.exp(eta + 1))).astype(float), x)
+    names = sys.argv[1:]
+    header("density", "family", "`jax.scipy.stats` (÷ family)", "its first call", *["plain JAX"] * (not names))
+    for name in names or DENSITIES:
+        measure(name, eta, x, not names)
 
 
 if __name__ == "__main__":

@@ -62,3 +62,10 @@ def warn(message: str, category: type[Warning]) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def under_transformation(what: str) -> InputError:
+    return InputError(
+        f"{what}, as under jax.jit, vmap or grad. Fits need concrete values. For one that composes with JAX's "
+        "transformations, make a jl.estimator outside them, and pass it what varies as arrays= or hyper=."
+    )

@@ -121,3 +121,11 @@ def test_a_later_edit_of_a_small_matrix_does_not_reach_the_fits():
     fits = jl.fit_many(jl.families.poisson("y"), {}, over={"y": matrix})
     matrix[:] = 0
     np.testing.assert_allclose(fits.logpdf().sum(axis=1), fits.loglik)
+
+
+def test_one_group_of_several_pieces_has_the_errors_of_its_own_fit():
+    rng = np.random.default_rng(0)
+    data = {"x": rng.normal(size=6000), "y": rng.normal(size=6000), "g": np.minimum(np.arange(6000) // 20, 100)}
+    model = jl.families.normal("y ~ x")
+    alone = jl.fit(model, {name: one[data["g"] == 100] for name, one in data.items()})
+    np.testing.assert_allclose(jl.fit_many(model, data, by="g")[100].se("jackknife"), alone.se("jackknife"), rtol=1e-6)

@@ -16,11 +16,11 @@ from jax.scipy import stats
 import jaxlik as jl
 from jaxlik.data import tables
 from jaxlik.engine import arrays, linalg
-from jaxlik.engine.passes import device, host
-from jaxlik.engine.passes.kernels import fitted
+from jaxlik.engine.passes import kernels
 from jaxlik.engine.passes.tiling import Tiling
-from jaxlik.engine.runtime import transfer
+from jaxlik.engine.runtime import compiled, transfer
 from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.compiled import bound_jit
 from jaxlik.engine.trace.program import equations
 
 RNG, ROWS = np.random.default_rng(0), 300_000  # a shorter column is copied on the host, to guard it from edits
@@ -213,14 +213,12 @@ def test_a_tile_whose_temporaries_are_too_large_is_computed_in_parts(members, mo
     fit = lambda: jl.fit_many(jl.families.ordinal("y ~ x"), SHORT, over={"y": y})
     whole, parts = fit(), []
     monkeypatch.setattr(Backend, "scratch", 2**18)
-    if Backend.of().is_resident:
-        jax.clear_caches()  # a compiled solver keeps the parts that it was traced with
-    for module in (host, device):
-        monkeypatch.setattr(module, "fitted", lambda *call: parts.append(fitted(*call)) or parts[-1])
+    compiled._program.cache_clear()  # a compiled solver keeps the parts that it was traced with
+    monkeypatch.setattr(kernels, "bound_jit", lambda *call, **how: parts.append(call[1]) or bound_jit(*call, **how))
     split = fit()
     np.testing.assert_allclose(numbers(split), numbers(whole), rtol=1e-7)
     np.testing.assert_allclose(split.scores(), whole.scores(), atol=1e-7)
-    assert parts[0].args[0].part is not None
+    assert any(call.part is not None for call in parts)
 
 
 def test_long_arrays_travel_in_pieces_and_come_back_whole(monkeypatch):

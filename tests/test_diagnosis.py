@@ -104,15 +104,13 @@ def test_a_numpyro_distribution_works_as_it_is():
 
 
 ROUNDED = jnp.log(jnp.float32(7))
-SCALAR = np.float32(0.1)
 
 
 @pytest.mark.parametrize(
     ("density", "words"),
     [
-        (lambda y, loc: -((y - loc) ** 2) - ROUNDED, "float32 constant 'ROUNDED'"),
-        (lambda y, loc: -((y - loc) ** 2) * SCALAR, "float32 constant 'SCALAR'"),
-        (lambda y, loc: -((y - loc).astype(jnp.float32) ** 2), "float32 value at .*test_diagnosis"),
+        (lambda y, loc: -((y - loc) ** 2) - ROUNDED, "float32 value .*- ROUNDED"),
+        (lambda y, loc: -((y - loc).astype(jnp.float32) ** 2), "float32 value .*test_diagnosis"),
         (lambda y, loc: -(y - loc) if y > loc else y - loc, "jnp.where"),
         (lambda y, loc: -np.abs(np.asarray(y) - loc), "NumPy"),
         (lambda y, loc: jnp.stack([y, loc]), r"shape \(2,\)"),

@@ -30,6 +30,10 @@ def saddle(y, a):
     return -((a**2 - 4) ** 2) + y * a
 
 
+def hinged(y, a):
+    return jax.nn.relu(a) - a**2 + y
+
+
 def separated(y, x, slope):
     return -jnp.logaddexp(0, -(2 * y - 1) * slope * x)
 
@@ -58,6 +62,7 @@ CASES = {
     "a far start": (LINE, NOISY, "converged", least_squares()),
     "a curved valley": (jl.Model(valley, a=jl.real(init=-1.2), b=jl.real(init=1.0)), BALANCED, "converged", 0.0),
     "a start on a saddle": (jl.Model(saddle, a=jl.real(init=0.0)), 0 * X, "converged", 0.0),
+    "a start on a kink": (jl.Model(hinged, a=jl.real(init=0.0)), 0 * X, "converged", 15.0),
     "a limit that is a model": (
         jl.families.negative_binomial("y"),
         COUNTS,

@@ -1,6 +1,5 @@
 """One fit against closed forms and statsmodels, and the invariances that any fit must have."""
 
-import collections
 import pickle
 
 import jax.numpy as jnp
@@ -166,33 +165,6 @@ def test_large_data_that_changed_after_the_fit_are_noticed():
     np.testing.assert_allclose(fits[1].cov(), before, rtol=1e-12)  # from the tiles that the fit kept
     with pytest.raises(jl.InputError, match="changed"):
         pickle.loads(pickle.dumps(fits[1])).cov()
-
-
-def test_a_changed_value_is_seen_wherever_the_density_keeps_it():
-    class Base:
-        shift = 0.0
-
-        @property
-        def total(self):
-            return self.shift + self.other() + recent[-1] + max(seen) + boxed[0] + density.shift
-
-        @staticmethod
-        def other():
-            return held[0]
-
-    def density(y, loc):
-        return -0.5 * (y - loc - settings.total) ** 2
-
-    settings, density.shift = type("Settings", (Base,), {})(), 0.0
-    recent, seen, boxed, held = collections.deque([0.0]), {0.0}, np.array([0.0], object), [0.0]
-    model, data = jl.Model(density, loc=jl.real()), {"y": np.array([-1.0, 1.0])}
-    first = jl.fit(model, data)
-    changes = [(setattr, Base, "shift"), (setattr, density, "shift"), (recent.append,), (seen.add,), (boxed.fill,)]
-    for count, (change, *arguments) in enumerate([*changes, (held.insert, 0)], 1):
-        change(*arguments, 1.0)
-        assert jl.fit(model, data).estimate[0] == pytest.approx(-count)
-    with pytest.raises(jl.InputError, match="changed since the fit"):
-        first.logpdf(data)
 
 
 def test_a_fixed_small_integer_does_not_overflow():

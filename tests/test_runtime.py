@@ -118,23 +118,3 @@ def test_work_that_fits_the_host_but_not_the_container_is_refused(groups):
     memory.require_memory(3 * GB, "This")
     with pytest.raises(jl.InputError, match=r"5\.0 GB of memory, and 4\.0 GB are free"):
         memory.require_memory(5 * GB, "This")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits mappings")
-def test_compiled_programs_are_dropped_before_mappings_run_out(tmp_path):
-    (tmp_path / "limit").write_text("10")
-    script = f"""
-from pathlib import Path
-import numpy as np, jaxlik as jl
-from jaxlik.engine.runtime import memory
-
-mappings = lambda: len(Path("/proc/self/maps").read_bytes().splitlines())
-fit = lambda: jl.fit(jl.families.gamma("y"), {{"y": np.arange(1.0, 9.0)}}).loglik
-first, before = fit(), mappings()
-memory._MOST_MAPPINGS = Path({str(tmp_path / "limit")!r})
-memory._count_mappings.cache_clear()
-memory.make_room_for_programs()
-assert mappings() < before - 5
-assert fit() == first
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

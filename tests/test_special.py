@@ -112,6 +112,14 @@ def test_function_of_one_argument_is_exact_into_its_tails(name):
     check(getattr(special, name), truth, points, rtol=rtol, digits=digits)
 
 
+def test_gammaln_and_betaln_hold_below_zero():
+    log_gamma, points = lambda x: mp.log(abs(mp.gamma(x))), [-1e-100, -1e-8, -0.3, -0.999999, -6.5, -7.25, -1e6 - 0.4]
+    check(special.gammaln, log_gamma, points, rtol=1e-13, atol=1e-13)
+    pairs = [(-0.3, 2.1), (3.5, -1.2), (-2.4, -7.7), (-9.3, 1.1), (0.2, -30.6), (40.2, -12.5), (-1e-6, 1e6)]
+    check(special.betaln, lambda a, b: log_gamma(a) + log_gamma(b) - log_gamma(a + b), pairs, rtol=1e-11, atol=1e-12)
+    np.testing.assert_array_equal(special.gammaln(np.array([0, -3, -np.inf, np.inf, np.nan])), [np.inf] * 4 + [np.nan])
+
+
 def test_gammaln_is_accurate_in_absolute_terms_at_its_zeros():
     check(special.gammaln, mp.loggamma, [1, 1.4616321449683623, 2], rtol=1e-14, atol=1e-14)
 

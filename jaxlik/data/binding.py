@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from jaxlik.data import formulas
-from jaxlik.data.checks import Census, Check, Faults, inspect, is_finite, is_within, passes
+from jaxlik.data.checks import Census, Check, Faults, inspect, is_finite, passes
 from jaxlik.data.copies import Copies, wide_type
 from jaxlik.data.dataset import Dataset, Part, laid_out
 from jaxlik.data.encoders import Columns, Design, Encoded, Encoder, Expression, plain_column
 from jaxlik.data.files.reading import EXTENSIONS
 from jaxlik.data.sampling import Sampling, read_dataset
 from jaxlik.data.tables import Column, Table, as_factor, is_all_finite
-from jaxlik.engine.arrays import Array, as_run, record, widened
+from jaxlik.engine.arrays import Array, as_run, is_transformed, record, widened
 from jaxlik.engine.runtime.backend import Backend
-from jaxlik.errors import InputError, did_you_mean, listing
+from jaxlik.errors import InputError, did_you_mean, listing, under_transformation
 from jaxlik.model.density import Support, arguments_of
 from jaxlik.model.model import Model
 from jaxlik.model.parameters import Fixed
@@ -64,6 +64,8 @@ def variables_of(model: Model, names: Collection[str]) -> list[str]:
 
 def prepare(models: Iterable[Model], data: Any, sampling: Sampling, backend: Backend) -> tuple[list[Model], Dataset]:
     """The settled models, and the rows that are complete for all of them."""
+    if is_transformed():
+        raise under_transformation("jaxlik was called within a trace")
     if isinstance(data, str | os.PathLike):
         from jaxlik.data.files import (
             parquet,
@@ -232,12 +234,11 @@ class Binding:
         sources: np.ndarray,
         is_ragged: bool,
         finite: Collection[str] = (),
-        ranges: Mapping[str, tuple[int, int]] | None = None,
         *,
         backend: Backend | None = None,
         is_known: bool = False,
     ) -> Inputs:
-        """Evaluate and check some sources. Arguments in `finite` serve as designs, and in `ranges` as indices.
+        """Evaluate and check some sources. Arguments in `finite` serve as designs.
 
         The arrays stay on a resident `backend`, unless a check fails or something can be computed only in NumPy.
         With `is_known`, the sources have passed before.
@@ -256,7 +257,7 @@ class Binding:
         factors = {(design, x): one.codes[x] for design, one in zip(self.distinct_designs, designs) for x in one.codes}
         factors = factors if not dataset.is_block and (dataset.is_grouped or part.count is not None) else {}
         codes, levels = list(factors.values()), tuple(len(design.levels[factor]) for design, factor in factors)
-        checks = self._checks(inputs, finite, ranges or {})
+        checks = self._checks(inputs, finite)
         if is_known and part.count is None and not factors:
             census = Census(None, None, [])
         elif copies is None:
@@ -267,14 +268,14 @@ class Binding:
             tests, arrays = zip(*found) if (found := [(check[:2], check.arrays) for check in checks]) else ((), ())
             failures, census = copies.backend.fetch(inspect, tests, levels, arrays, part, codes, static=2)
             if failures:
-                return self.inputs(sources, is_ragged, finite, ranges)
+                return self.inputs(sources, is_ragged, finite)
         sizes = dataset.lengths[as_run(sources)].astype(float) if census.sizes is None else census.sizes
         if not dataset.is_block:
             faults.add_too_few(sizes, census.is_one_cluster)
         present = {key: one for key, one in zip(factors, census.present) if not one.all()}
         return replace(inputs, sizes=sizes, present=present, faults=faults.by_source)
 
-    def _checks(self, inputs: Inputs, finite: Collection[str], ranges: Mapping[str, tuple]) -> Iterator[Check]:
+    def _checks(self, inputs: Inputs, finite: Collection[str]) -> Iterator[Check]:
         """On the host, a value that is not finite gets a stand-in after its check, since its row may not count."""
         model, columns, dataset = self.model, inputs.columns, self.dataset
         is_own = lambda *encoders: any(_reads_over(dataset, one.variables) for one in encoders)
@@ -310,9 +311,6 @@ class Binding:
                     complaint[0].upper() + complaint[1:],
                 )
                 yield Check(passes, (test, names), read, complaint, is_own(*encoders), shows_value=False)
-        for name, (low, high) in ranges.items():
-            complaint = f"{self.columns[name].text!r} is an index that can reach {high} at most, but is out of range"
-            yield Check(is_within, (low, high), (columns[name],), complaint, is_own(self.columns[name]))
 
 
 def _reads_over(dataset: Dataset, variables: Iterable[str]) -> bool:

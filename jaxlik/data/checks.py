@@ -28,10 +28,6 @@ def is_finite(values: Array) -> Array:
     return namespace(values).isfinite(values)
 
 
-def is_within(low: int, high: int, values: Array) -> Array:
-    return ~((values <= low - 1) | (values >= high + 1))
-
-
 def passes(test: Callable[..., Array], names: tuple[str, ...], response: Array, *values: Array) -> Array:
     return namespace(response).asarray(call(test, dict(zip(names, values)), response), bool)
 

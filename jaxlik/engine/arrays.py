@@ -11,6 +11,7 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 Array = Any
 Tree = TypeVar("Tree")
@@ -23,6 +24,13 @@ def namespace(*arrays: Array) -> Any:
         if type(one) is not np.ndarray and isinstance(one, jax.Array):
             return jnp
     return np
+
+
+def is_transformed() -> bool:
+    """Whether the caller runs under `jit`, `vmap`, `grad` or the like."""
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now != get_opaque_trace_state()
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)

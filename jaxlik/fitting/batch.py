@@ -34,6 +34,7 @@ class Penalty(NamedTuple):
 
     function: Callable[..., Any]  # compiled code is cached on its hash
     arguments: tuple[np.ndarray, ...] = ()  # (m or 1, ...)
+    has_kinks: bool = False
 
 
 class Init(NamedTuple):
@@ -101,6 +102,10 @@ class Batch:
     def is_large(self) -> bool:
         work = max(self.layout.size // 10, self._loop_work, 1)
         return int(self.lengths.sum()) * self.effort.starts * work >= _LARGE
+
+    @property
+    def has_kinks(self) -> bool:
+        return self.layout.traced.has_kinks or (self.penalty is not None and self.penalty.has_kinks)
 
     @property
     def _loop_work(self) -> int:

@@ -19,6 +19,7 @@ from jaxlik.engine.solve.driver import Status
 from jaxlik.engine.solve.implicit import maximiser, moving_root
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.api import Options
+from jaxlik.fitting.audit import Altered, audit, flags
 from jaxlik.fitting.batch import Penalty
 from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.penalties import penalty_value
@@ -82,19 +83,22 @@ class Estimator:
         options = Options(init=init, missing="raise")
         (model,), dataset = prepare([model], data, options.sampling(), backend := options.backend.from_host)
         batch = replace(options.batch(model, dataset), backend=backend)
-        # A traced fit cannot try again if gammaln meets a negative argument, so that is allowed for from the start.
-        layout = self._layout = replace(batch.layout, is_fast=False)
+        layout = self._layout = batch.layout
         if not layout.size:
             raise InputError(f"{model!r} has no free parameters.")
         self._penalty, self._rows = penalty, dataset.length
         self.names = list(layout.names)
         with batch.backend.computing():
             # The data's own R conditions the problem. Another data set may identify what this one does not.
-            plain, source = replace(batch, layout=layout), np.zeros(1, int)
-            tiled = TiledData.of(replace(plain, penalty=Penalty(lambda beta: 0.0)))
-            search = Search.of(tiled, plain, source)[0]
-            maximum = find(tiled, plain, source)[2].maximum if penalty is None and batch.effort.starts > 1 else None
+            source = np.zeros(1, int)
+            tiled = TiledData.of(replace(batch, penalty=Penalty(lambda beta: 0.0)))
+            search = Search.of(tiled, batch, source)[0]
+            maximum = find(tiled, batch, source)[2].maximum if penalty is None and batch.effort.starts > 1 else None
             start = search.start() if maximum is None or maximum.status[0] else maximum.position
+            try:
+                audit(batch, search.problem, start, np.zeros(1, np.int8))
+            except Altered:
+                self._layout = replace(layout, is_edited=False)
         triangles, upper = tiled.whitening
         self._backend, self._backward = backend, np.eye(layout.size) if upper is None else upper[0]
         self._forward, self._inverses = np.linalg.inv(self._backward), [np.linalg.inv(one[0]) for one in triangles]
@@ -142,7 +146,7 @@ class Estimator:
         binding, traced = layout.binding, layout.traced
         columns = [arrays[binding.columns[name].text] for name in traced.columns]
         columns += [arrays[f"offset{one.text}"] for one in binding.offsets.values()]
-        types = layout.likelihood.program.input_types[len(layout.blocks) + len(traced.constants) :]
+        types = layout.likelihood.program.input_types[len(layout.blocks) + len(traced.constants) + traced.arrays :]
         designs = [
             arrays[binding.columns[one].text].T if isinstance(one, str) else jnp.stack([arrays[x] for x in one.names])
             for one in layout.designs
@@ -182,7 +186,8 @@ class Estimator:
         rows = Rows(lead(terms.tile), Tiling(1, self._rows), False, self._rows, 1)
         members = Members(np.ones((1, self._layout.size), bool), terms.constants, penalty=(lead(data.hyper),))
         penalty = None if self._penalty is None else self._penalty_at
-        return Problem(terms.likelihood, rows, jnp.zeros(1, int), members, self._backend, penalty)
+        has_kinks = self._layout.traced.has_kinks or penalty is not None
+        return Problem(terms.likelihood, rows, jnp.zeros(1, int), members, self._backend, penalty, has_kinks=has_kinks)
 
     def _convert(self, vector: Array, *, to_reported: bool) -> Array:
         """Between β and the reported coordinates."""
@@ -201,6 +206,11 @@ class Estimator:
 
     def _estimate(self, data: _Data) -> Estimate:
         phi, status, at_edge, has_value = self._solve(data)
+        if (traced := self._layout.traced).indices is not None:
+            terms = self._terms(*jax.lax.stop_gradient((phi, data)))
+            terms = replace(terms, likelihood=replace(terms.likelihood, program=flags(traced, False)))
+            is_sound = terms.value()[0, :, 0] @ (data.weights > 0) == 0
+            status, has_value = jnp.where(is_sound, status, int(Status.INVALID)), has_value & is_sound
         n, estimate = (data.weights > 0).sum(), self._convert(self._forward @ phi, to_reported=True)
         scores = jax.jacfwd(self._values)(phi, data) * data.weights[:, None]
         scores = jnp.where(data.weights[:, None] > 0, scores - scores.sum(axis=0) / n, 0.0)

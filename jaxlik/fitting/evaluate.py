@@ -12,8 +12,8 @@ from jaxlik.engine.arrays import Array, take
 from jaxlik.engine.passes.derivatives import Terms, matmul
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError
+from jaxlik.fitting.audit import audit
 from jaxlik.fitting.batch import Batch, Effort
-from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.tracing import Query
 from jaxlik.model.density import arguments_of
@@ -36,7 +36,7 @@ def _values_and_variances(terms: Terms, covariance: Array) -> tuple[Array, Array
 def asking(batch: Batch, query: Query, leading: Sequence[Array]) -> Batch:
     """The same members, with the query in place of the log-density."""
     query = query._replace(leading=tuple((one.shape[2:], one.dtype) for one in leading))
-    layout = Layout(batch.layout.binding, query, is_fast=False)
+    layout = replace(batch.layout, query=query)
     return replace(batch, layout=layout, effort=Effort(), redrawn=None, penalty=None, init={})
 
 
@@ -69,11 +69,13 @@ def evaluate(
                 continue
             problem = TiledData.of(part, batch, whitens=False, leading=take(leading, index)).problem(part)
             arrays = (beta[index],) if covariance is None else (beta[index], covariance[index])
+            misread = index[list(audit(part, problem, beta[index]))]
             value, is_counted, *rest = problem.collect(kernel, *arrays)
             for result, found in zip(results, [value, *rest]):
                 result[index, :longest] = np.where(
                     is_counted.reshape(found.shape[:2] + (1,) * (found.ndim - 2)), found, np.nan
                 )
+                result[misread] = np.nan
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -82,8 +84,8 @@ def on_new_data(batch: Batch, data: Any, *queries: Query) -> Batch:
     arguments = {name for query in queries for name in list(arguments_of(query.function))[query.takes_response :]}
     if any(query.takes_response for query in queries):
         arguments.add(batch.layout.model.response)
-    binding = batch.layout.binding.on(data, arguments)
-    return Batch(Layout(binding), batch.backend, np.zeros(len(batch), int), constants=batch.constants)
+    layout = replace(batch.layout, binding=batch.layout.binding.on(data, arguments))
+    return Batch(layout, batch.backend, np.zeros(len(batch), int), constants=batch.constants)
 
 
 def in_data_order(binding: Binding, values: np.ndarray) -> np.ndarray:

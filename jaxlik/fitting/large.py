@@ -13,6 +13,7 @@ from jaxlik.engine.solve.descent import Descent, Whole, descend
 from jaxlik.engine.solve.driver import Status, maximise
 from jaxlik.engine.solve.matrix_free import Curvature, MatrixFree
 from jaxlik.errors import InputError
+from jaxlik.fitting.audit import audit
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.objective import TiledData
 from jaxlik.inference import meat
@@ -25,8 +26,7 @@ def _posed(batch: Batch) -> tuple[MatrixFree, dict[int, str]]:
     """A batch of one member. φ is β itself."""
     if batch.keep is not None or batch.redrawn is not None:
         raise batch.no_matrices()
-    layout, tiling = replace(batch.layout, is_fast=False), Tiling(1, int(batch.lengths[0]))
-    batch = replace(batch, layout=layout, backend=batch.backend.from_host, pinned=tiling)
+    batch = replace(batch, backend=batch.backend.from_host, pinned=Tiling(1, int(batch.lengths[0])))
     tiled = TiledData.of(batch, whitens=False)
     return MatrixFree(problem := tiled.problem(batch), Whole.of(problem, 0)), tiled.inputs.faults
 
@@ -80,6 +80,8 @@ def solve_member(batch: Batch) -> dict[str, Any] | str:
         if weak is None or not (curvature := at.along(weak)) < -1e-6 * (weak**2 @ at.scale):
             break
         start = beta + weak / np.sqrt(-curvature)  # off a saddle
+    if misread := audit(batch, objective.problem, found.position, found.status):
+        return misread[0]
     at_edge, direction = found.at_edge[0], np.nan_to_num(found.direction[0])
     fields = {"beta": beta, "n": at.count.sum(), "is_active": True, "at_edge": at_edge}
     fields["estimate"] = layout.links.reported(found.position)[0] * (np.nan if status == Status.INVALID else 1)

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from jaxlik.data.encoders import Design
 from jaxlik.engine.arrays import Array, namespace, put, widened
 from jaxlik.engine.passes.likelihood import Block, Likelihood
 from jaxlik.engine.passes.rows import Sample
+from jaxlik.fitting.programs import Programs
 from jaxlik.fitting.tracing import Query, RowSpec, Traced, traced
 from jaxlik.model.links import Elementwise, Link, Shape
 from jaxlik.model.model import Model
@@ -98,7 +99,8 @@ class Reading(NamedTuple):
 class Layout:
     binding: Binding
     query: Query | None = None  # in place of the log-density
-    is_fast: bool = True  # whether gammaln may assume a positive argument
+    programs: Programs = field(default_factory=Programs)  # every layout that follows from this one shares them
+    is_edited: bool = True  # False where the edits have proved to change the function
 
     def __getstate__(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self)}
@@ -155,14 +157,19 @@ class Layout:
                 found[name] = values.reshape(*beta.shape[:-1], *parameter.shape, self.widths[name])
         return found
 
-    @cached_property
+    @property
     def traced(self) -> Traced:
+        return self._traced[0]
+
+    @cached_property
+    def _traced(self) -> tuple[Traced, tuple[np.ndarray, ...]]:
         binding, density = self.binding, self.model.density
         empty = frozenset(name for name, width in self.widths.items() if width == 0)
         length = None if density.rowwise else binding.dataset.length
-        spec = RowSpec(binding.row_types, tuple(binding.offsets), empty, length)
+        spec = RowSpec(tuple(binding.row_types.items()), tuple(binding.offsets), empty, length)
+        query = self.query or Query(density.logpdf)
         with jax.enable_x64(True):
-            return traced(self.model, self.query or Query(density.logpdf), spec, find_products=self.query is None)
+            return traced(self.model, query, spec, self.programs, finds_products=self.query is None)
 
     @cached_property
     def design_of(self) -> dict[str, Design | str]:
@@ -188,14 +195,16 @@ class Layout:
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        return Likelihood(self.traced.form(fast=self.is_fast), tuple(self.blocks.values()), self.model.density.rowwise)
+        program = self.traced.edits[0] if self.is_edited else self.traced.program
+        return Likelihood(program, tuple(self.blocks.values()), self.model.density.rowwise)
 
     def constants(self, changes: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
-        """The fixed values, (m or 1, ...), with `changes` for those that differ by member."""
-        return tuple(
+        """The fixed values, (m or 1, ...), with `changes` for those that differ by member; then the function's own."""
+        fixed = (
             changes[name] if name in changes else widened(np.asarray(self.model.fixed[name].argument()))[None]
             for name in self.traced.constants
         )
+        return *fixed, *(one[None] for one in self._traced[1])
 
     @cached_property
     def reading(self) -> Reading:
@@ -204,4 +213,4 @@ class Layout:
 
     def inputs(self, binding: Binding, sources: np.ndarray, is_ragged: bool, **options: Any) -> Inputs:
         """Those of this binding or of one like it, with the checks that the traced function calls for."""
-        return binding.inputs(sources, is_ragged, self.traced.products.values(), self.traced.ranges, **options)
+        return binding.inputs(sources, is_ragged, self.traced.products.values(), **options)

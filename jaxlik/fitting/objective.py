@@ -116,7 +116,7 @@ class TiledData:
     def problem(self, part: Batch) -> Problem:
         """With φ = θ, all of it free, and any penalty on that."""
         parts = self._members(part), part.backend, part.penalty and part.penalty.function, self.batch.is_large
-        return Problem(part.layout.likelihood, self.rows, self.source_of(part), *parts)
+        return Problem(part.layout.likelihood, self.rows, self.source_of(part), *parts, part.has_kinks)
 
     @staticmethod
     def _members(part: Batch) -> Members:
@@ -158,7 +158,7 @@ class TiledData:
         settings = len(source), needs_basis, penalty is not None
         run: Any = backend.fetch if on_host else backend.run
         source, members, coordinates, candidates = run(_posed, *settings, *arguments, static=3)
-        parts = source, members, backend, penalty and InBeta(penalty.function), self.batch.is_large
+        parts = source, members, backend, penalty and InBeta(penalty.function), self.batch.is_large, part.has_kinks
         return Problem(layout.likelihood, self.rows, *parts), coordinates, candidates
 
 

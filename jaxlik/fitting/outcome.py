@@ -30,7 +30,6 @@ class Outcome(NamedTuple):
     blame: Array  # ±1 for the coordinates at fault: the way that they run
     clusters: Array
     maxima: Array  # how many distinct ones the starts met
-    needs_exact: Array  # whether gammaln met a negative argument
     is_leveraged: Array  # these two are filled in where the batch `checks_leverage` and it may be high
     loo_charge: Array = None
     n: Array = None
@@ -42,9 +41,7 @@ class Outcome(NamedTuple):
         flags = lambda dtype=bool: np.zeros((members, size), dtype, order="F")
         status, counts = np.full(members, Status.INVALID, np.int8), np.zeros(members, np.int32)
         first = status, vector(), vector(), number(), number(), vector(), vector(), flags(), flags(), flags()
-        return cls(
-            *first, flags(np.int8), number(), counts, counts != 0, counts != 0, number(), *np.zeros((2, members))
-        )
+        return cls(*first, flags(np.int8), number(), counts, counts != 0, number(), *np.zeros((2, members)))
 
     def complete(self, sizes: np.ndarray) -> "Outcome":
         """With the fields that the host fills in."""
@@ -61,9 +58,9 @@ def known(beta: Array, is_active: Array, is_aliased: Array, status: Array, keep:
 
 
 def outcome_of(
-    checks_leverage: bool, maxima: Maxima, upper: Array, keep: Array, rest: list[Array] | None
+    checks_leverage: bool, maxima: Maxima, upper: Array, keep: Array, met: Array | None
 ) -> tuple[Packed, Array]:
-    """The outcome, with `is_leveraged` wherever that may be so; and the final status. `rest` is from the search."""
+    """The outcome, with `is_leveraged` wherever that may be so; and the final status. `met` is from the search."""
     maximum, coordinates, xp = maxima.maximum, maxima.coordinates, namespace(maxima.phi)
     is_active = xp.broadcast_to(coordinates.is_active, maxima.phi.shape)
     is_aliased, is_valid = is_active & ~coordinates.is_free, maximum.status != Status.INVALID
@@ -73,7 +70,6 @@ def outcome_of(
     blame = zeros(status, maxima.size, dtype=np.int8)
     if maxima.size:
         blame = updated(status != 0, _blame, blame, coordinates, take(upper, maxima.problem.source), maximum.direction)
-    met, needs_exact = rest or (none.astype(np.int32), none)
     outcome = Outcome(
         status,
         maxima.beta,
@@ -88,8 +84,7 @@ def outcome_of(
         maximum.at_edge,
         blame,
         clusters,
-        met,
-        needs_exact,
+        none.astype(np.int32) if met is None else met,
         maxima.may_be_leveraged() if checks_leverage else none,
     )
     return Packed.of(outcome), status

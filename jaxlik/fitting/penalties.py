@@ -1,24 +1,22 @@
 """A user's penalty on the parameters, as one on β."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
-from jaxlik.engine.trace.program import Array, Program, flatten
+from jaxlik.engine.trace.program import Array, Program
 from jaxlik.engine.trace.rewrite import improved
+from jaxlik.engine.trace.switches import has_switch
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.batch import Penalty
 from jaxlik.fitting.layout import Layout
-from jaxlik.fitting.tracing import checked_jaxpr
+from jaxlik.fitting.written import written
 from jaxlik.model.density import call
-
-_MOST_CACHED = 64
-_programs: dict[Hashable, Program] = {}
 
 
 @dataclass(frozen=True)
@@ -52,22 +50,33 @@ def as_penalty(layout: Layout, function: Callable[..., Any], strengths: Any = 1.
             "penalty is a function of the parameters, such as lambda params: jnp.sum(params['beta'] ** 2)."
         )
     at = lambda beta: penalty_value(layout, function, beta, {})
-    program, constants = program_of(at, layout.size, "The penalty", function)
-    return Penalty(_Scaled(program), (np.atleast_1d(np.asarray(strengths, float)), *constants))
+    program, constants = program_of(at, layout.size, "The penalty")
+    arguments = np.atleast_1d(np.asarray(strengths, float)), *constants
+    return Penalty(_Scaled(program), arguments, _has_kinks(program))
 
 
-def program_of(at: Callable[..., Any], size: int, name: str, function: Any) -> tuple[Program, tuple[np.ndarray, ...]]:
-    """`at(beta)`, which calls a user's `function`, as a program of β and some constants; and those, each (1, ...)."""
+def program_of(at: Callable[..., Any], size: int, name: str) -> tuple[Program, tuple[np.ndarray, ...]]:
+    """`at(beta)`, which calls a user's function, as a program of β and some constants; and those, each (1, ...)."""
     with jax.enable_x64(True):
-        program = flatten(checked_jaxpr(at, [((size,), np.dtype(float))], name, function))
-        floats = {i: one for i, one in program.constants.items() if one.dtype == np.float64}
-        program = program.cut([*program.inputs, *floats], program.outputs)
-        text = str(jax.make_jaxpr(program)(*program.input_types))
-        key: tuple = text, tuple(one.tobytes() for one in program.constants.values())
-        if any(list(jaxprs_in_params(node.params)) for node in program.nodes):
-            key = (*key, program)  # the text of a nested function does not show its constants
-        if key not in _programs:
-            if len(_programs) >= _MOST_CACHED:
-                _programs.clear()
-            _programs[key] = improved(program, fast=False)
-    return _programs[key], tuple(one[None] for one in floats.values())
+        program, arrays, _ = written(at, [((size,), np.dtype(float))], name)
+        program, numbers = _with_numbers_lifted(program, name)
+    return program, tuple(one[None] for one in (*arrays, *numbers))
+
+
+@lru_cache(maxsize=256)
+def _with_numbers_lifted(program: Program, name: str) -> tuple[Program, list[np.ndarray]]:
+    numbers = {i: one for i, one in program.constants.items() if one.dtype == np.float64}
+    program = program.cut([program.inputs[-1], *program.inputs[:-1], *numbers], program.outputs)
+    shared = written(program, [(one.shape, one.dtype) for one in program.input_types], name)
+    return _improved(program if shared.arrays else shared.program), list(numbers.values())
+
+
+@lru_cache(maxsize=256)
+def _improved(program: Program) -> Program:
+    return improved(program, 1)
+
+
+@lru_cache(maxsize=256)
+def _has_kinks(program: Program) -> bool:
+    with jax.enable_x64(True):
+        return has_switch(program, program.inputs[:1])

@@ -16,7 +16,6 @@ from jaxlik.engine.solve import steps
 from jaxlik.engine.solve.descent import Loss, Whole, descend
 from jaxlik.engine.solve.driver import Maximum, Status, approach, maximise
 from jaxlik.engine.solve.sweeps import Objective
-from jaxlik.engine.trace.rewrite import has_fast_form
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.objective import Coordinates, TiledData
 from jaxlik.fitting.starts import GivenStart, Starts
@@ -27,7 +26,6 @@ _SAME_MAXIMUM = 1e-3
 class Found(NamedTuple):
     maximum: Maximum
     maxima: Array  # how many distinct ones each member met
-    needs_exact: Array  # whether gammaln met a negative argument
 
 
 def order_of(batch: Batch) -> Order:
@@ -35,7 +33,7 @@ def order_of(batch: Batch) -> Order:
 
 
 def find(tiled: TiledData, batch: Batch, source: np.ndarray) -> tuple[Problem, Coordinates, Found]:
-    """Maximise members that read these of the sources. Those that fail get other starts, and then the exact gammaln."""
+    """Maximise members that read these of the sources. Those that fail get other starts."""
     backend, layout, descent = batch.backend, batch.layout, batch.effort.descent
     search, coordinates = Search.of(tiled, batch, source)
     problem = search.problem
@@ -47,36 +45,27 @@ def find(tiled: TiledData, batch: Batch, source: np.ndarray) -> tuple[Problem, C
         search = _with_full_model(search, tiled, batch, source)
     found, has_failed = backend.run(_first, search)
     has_other_starts = batch.start is not None or layout.model.density.start is not None or problem.is_large
-    for is_exact in [False] * has_other_starts + [True] * has_fast_form(layout.traced.program):
-        if not len(index := np.flatnonzero(has_failed.read())):
-            break
+    if has_other_starts and len(index := np.flatnonzero(has_failed.read())):
         index = backend.padded(index)
         part = replace(batch, redrawn=None).take(index)
-        part = replace(part, layout=replace(layout, is_fast=False)) if is_exact else part
-        starts = Starts.of(tiled, part, by_rule=batch.start is not None or is_exact, generic=True)
-        found, has_failed = backend.run(
-            _again, Search.of(tiled, part, source[index], starts)[0], found, index, is_exact
-        )
-        if is_exact and np.asarray(found.needs_exact).any():
-            problem = replace(problem, likelihood=part.layout.likelihood)
+        starts = Starts.of(tiled, part, by_rule=batch.start is not None, generic=True)
+        found = backend.run(_again, Search.of(tiled, part, source[index], starts)[0], found, index)
     return problem, coordinates, found
 
 
-def _failures(found: Found) -> tuple[Found, Packed]:
+def _first(search: "Search") -> tuple[Found, Packed]:
+    """With the members that failed."""
+    found = Found(*search.run())
     return found, Packed.of((found.maximum.status >= Status.STALLED) | (found.maximum.value != found.maximum.value))
 
 
-def _first(search: "Search") -> tuple[Found, Packed]:
-    return _failures(Found(*search.run(), zeros(search.problem.source, dtype=bool)))
-
-
-def _again(search: "Search", found: Found, index: Array, is_exact: Array) -> tuple[Found, Packed]:
+def _again(search: "Search", found: Found, index: Array) -> Found:
     (again, maxima), old = search.run(), members_of(found, index)
     is_better = (again.status <= Status.BOUNDARY) & ~(again.value < old.maximum.value - _SAME_MAXIMUM)
     is_unbounded = (again.status == Status.DIVERGED) & (again.value != again.value)
     is_better |= (old.maximum.status == Status.STALLED) & is_unbounded
     is_better |= (old.maximum.status == Status.INVALID) & (again.status < Status.INVALID)
-    return _failures(put(found, index, choose(is_better, Found(again, maxima, is_better & is_exact), old)))
+    return put(found, index, choose(is_better, Found(again, maxima), old))
 
 
 def _with_full_model(search: "Search", tiled: TiledData, batch: Batch, source: np.ndarray) -> "Search":

@@ -16,12 +16,14 @@ from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.runtime.threads import one_blas_thread
 from jaxlik.engine.solve.driver import Maximum, Status
 from jaxlik.errors import InputError
+from jaxlik.fitting.audit import Altered, audit
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.large import solve_member
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.outcome import Outcome, outcome_of
 from jaxlik.fitting.search import find, order_of
+from jaxlik.fitting.support import require_declared_counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +61,11 @@ class Solution:
         batch, outcome, count = self.batch, self.outcome, 0
         if batch.is_matrix_free:
             raise batch.no_matrices()
-        if outcome.needs_exact.any():
-            batch = replace(batch, layout=replace(batch.layout, is_fast=False))
         for index, part, tiled, source in _chunks(batch):
             maxima = _at(tiled, part, source, index, members_of(outcome, index))
             change = np.abs(maxima.maximum.value + maxima.penalty[0] - outcome.loglik[index])
             if (maxima.is_ranked & ~(change <= 1e-4 + 1e-9 * np.abs(outcome.loglik[index]))).any():
-                raise InputError("The data, or a value that the density reads, have changed since the fit. Fit again.")
+                raise InputError("The data have changed since the fit. Fit again.")
             count += 1
             yield maxima
         if self.kept is not None and count == 1:
@@ -76,14 +76,6 @@ class Solution:
         if self.kept:
             self.kept[0] = self.kept[0].on_host()
         return self.all_maxima()
-
-    def require_same_density(self) -> None:
-        """Refuse to go on if a value that the density reads from outside has changed the likelihood."""
-        layout = replace(self.batch.layout)
-        with self.batch.backend.computing():
-            if layout.traced is not self.batch.layout.traced and not self.batch.is_matrix_free:
-                for _ in Solution(replace(self.batch, layout=layout), self.outcome, self.faults).all_maxima():
-                    pass
 
     def with_leave_one_out(self, wanted: np.ndarray) -> np.ndarray:
         """`loo_charge`, filled in for the `wanted` members too."""
@@ -142,6 +134,17 @@ def _chunks(batch: Batch, note: Callable[..., None] = lambda *_: None) -> Iterat
 
 def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) -> Solution:
     """Fit every member. With `keep`, a batch of one chunk holds on to its tiles, for later questions."""
+    with progress or Progress(len(batch)) as progress:
+        try:
+            found = _solve(batch, progress, keep)
+        except Altered:
+            found = _solve(replace(batch, layout=replace(batch.layout, is_edited=False)), progress, keep)
+    if batch.start is None:
+        require_declared_counts(batch, found.outcome, reads_tails=False)
+    return found
+
+
+def _solve(batch: Batch, progress: Progress, keep: bool) -> Solution:
     count, size = len(batch), batch.layout.size
     require_memory(count * (36.0 * size + 56), f"The results of {count:,} fits")
     blank, outcome, faults, kept, done = cache(lambda: Outcome.blank(count, size)), None, {}, [], 0
@@ -151,11 +154,11 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
         blank().n[index], blank().is_active[index] = n, is_active
 
     blas: Any = one_blas_thread if size < 200 else nullcontext()
-    with batch.backend.computing(), blas, progress or Progress(count) as progress:
+    with batch.backend.computing(), blas:
         if batch.is_matrix_free:
             return _solve_without_matrices(Solution(batch, blank(), faults), progress)
         for index, part, tiled, source in _chunks(batch, note):
-            maxima, found = _solve_chunk(tiled, part, source, index)
+            maxima, found = _solve_chunk(tiled, part, source, index, faults)
             outcome = found if part is batch else put(blank(), as_run(index), found)
             if batch.checks_leverage:
                 _leave_one_out(outcome, maxima, index, found.is_leveraged)
@@ -165,8 +168,10 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
     return Solution(batch, outcome or blank(), faults, kept=kept if keep else None)
 
 
-def _solve_chunk(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray) -> tuple[Maxima, Outcome]:
-    backend, count, some, rest = part.backend, len(part), part, None
+def _solve_chunk(
+    tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, faults: dict[int, str]
+) -> tuple[Maxima, Outcome]:
+    backend, count, some, met = part.backend, len(part), part, None
     sizes = tiled.inputs.sizes[as_run(source)]
     if not part.layout.size:
         maxima = _at(tiled, part, source, index, Outcome.blank(count, 0)._replace(status=np.zeros(count, np.int8)))
@@ -174,9 +179,14 @@ def _solve_chunk(tiled: TiledData, part: Batch, source: np.ndarray, index: np.nd
         # Members that are not one to a source come in any number, so they are padded to share compiled code.
         padded = None if count == len(tiled.sources) else backend.padded(np.arange(count))
         some = part if padded is None or len(padded) == count else replace(part, redrawn=None).take(padded)
-        problem, coordinates, (maximum, *rest) = find(tiled, some, source if some is part else source[padded])
+        problem, coordinates, (maximum, met) = find(tiled, some, source if some is part else source[padded])
         maxima = Maxima.of(part, index, problem, coordinates, maximum, sizes if some is part else sizes[padded])
-    arguments = maxima.for_program, tiled.whitening.upper, some.keep, rest
+    # A refit reads rows that have passed.
+    if part.start is None and (misread := audit(part, maxima.problem, maxima.phi, maxima.maximum.status)):
+        faults.update((int(part.source[member]), text) for member, text in misread.items())
+        status = put(maxima.maximum.status, np.array(list(misread)), Status.INVALID)
+        maxima = replace(maxima, maximum=maxima.maximum._replace(status=status))
+    arguments = maxima.for_program, tiled.whitening.upper, some.keep, met
     found, status = backend.run(outcome_of, part.checks_leverage, *arguments, static=1)
     found = jax.tree.map(lambda one: one[:count], found.read()).complete(sizes)
     return replace(maxima, maximum=maxima.maximum._replace(status=status)), found

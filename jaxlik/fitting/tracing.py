@@ -1,33 +1,27 @@
-"""Trace a user's function for one row, once, and explain whatever stops that."""
+"""A function of a model's arguments as a program of the engine's inputs, with the links before it."""
 
-import traceback
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
 
 from jaxlik.engine.arrays import widened
-from jaxlik.engine.trace.indices import index_ranges
-from jaxlik.engine.trace.program import Array, Program, equations, flatten
-from jaxlik.engine.trace.rewrite import improved, linear_predictors
-from jaxlik.errors import InputError
-from jaxlik.fitting.closures import LIBRARIES, fingerprint, outside_values
-from jaxlik.model.density import Function, call
-from jaxlik.model.links import Elementwise
+from jaxlik.engine.trace.indices import index_inputs
+from jaxlik.engine.trace.program import Array, Program, trace
+from jaxlik.engine.trace.rewrite import edited, linear_predictors
+from jaxlik.engine.trace.switches import has_switch
+from jaxlik.fitting.programs import Programs, Usage
+from jaxlik.fitting.written import RowType
+from jaxlik.model.density import Function, arguments_of, is_built_in
+from jaxlik.model.links import Elementwise, Link, Shape
 from jaxlik.model.model import Model
+from jaxlik.model.parameters import Parameter
 
-RowType = tuple[tuple[int, ...], np.dtype]
-_MOST_CACHED = 512
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
+_FLOAT = np.dtype(float)
 
 
 class Query(NamedTuple):
@@ -36,51 +30,103 @@ class Query(NamedTuple):
     function: Function
     takes_response: bool = True  # as its first argument
     leading: tuple[RowType, ...] = ()  # further first arguments, with a value for each row
-
-
-@dataclass(frozen=True, eq=False)
-class Traced:
-    """The program takes each parameter's local values, these constants, these columns, the offsets, then `leading`."""
-
-    program: Program
-    parameters: int  # how many
-    constants: tuple[str, ...]
-    columns: tuple[str, ...]
-    products: Mapping[str, str]  # for a vector that is used only as `x @ beta`, the argument x
-    unused: frozenset[str]  # parameters that the result does not depend on
-    ranges: Mapping[str, tuple[int, int]]  # the valid values of each column that is an index
-    _forms: dict[bool, Program] = field(default_factory=dict)
-
-    def form(self, *, fast: bool) -> Program:
-        if fast not in self._forms:
-            with jax.enable_x64(True):
-                self._forms[fast] = improved(self.program, fast=fast, parameters=self.parameters)
-        return self._forms[fast]
+    reads_tails: bool = False
 
 
 class RowSpec(NamedTuple):
     """The shapes that a model meets in one data set."""
 
-    columns: Mapping[str, RowType]
+    columns: tuple[tuple[str, RowType], ...]
     offsets: tuple[str, ...]  # the parameters that have one
     empty: frozenset[str]  # the parameters whose formula has no columns
     length: int | None  # of the columns, if the function takes them whole
 
 
-_cache: dict[Hashable, tuple[list, Traced]] = {}
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """The program takes each parameter's local values, these constants, the function's own arrays, these columns, the
+    offsets, and then the query's `leading` arguments."""
+
+    program: Program
+    parameters: int  # how many
+    constants: tuple[str, ...]
+    arrays: int  # how many
+    columns: tuple[str, ...]
+    leading: int  # how many
+    products: Mapping[str, str]  # for a vector that is used only as `x @ beta`, the argument x
+    unused: frozenset[str]  # parameters that the result does not depend on
+    is_ours: bool  # whether the function is jaxlik's own, and so needs no audit
+    indices: tuple[str, ...] | None  # the arguments on which its indices depend, if it has any to check
+    has_kinks: bool
+
+    @cached_property
+    def edits(self) -> tuple[Program, set[int]]:
+        """The improved program, and the values of this one that it computes in another way."""
+        with jax.enable_x64(True):
+            return edited(self.program, self.parameters)
 
 
-def traced(model: Model, query: Query, spec: RowSpec, *, find_products: bool) -> Traced:
-    values = {name: one.argument() for name, one in model.fixed.items()}
-    values |= {name: int(one) for name, one in values.items() if isinstance(one, np.integer)}  # int8 would overflow
-    constants = {name: widened(np.asarray(one)) for name, one in values.items() if _is_traceable(one)}
-    try:
-        return _cached(model, query, spec, find_products, values, constants)
-    except InputError as error:
-        if not constants or not isinstance(error.__cause__, _NEEDS_VALUES):
-            raise
-    # The function may need its fixed values in Python.
-    return _cached(model, query, spec, find_products, values, {})
+class _Declared(NamedTuple):
+    name: str
+    link: Link
+    shape: Shape
+    link_scale: bool
+    has_formula: bool
+
+    def argument(self, local: Array, xp: Any) -> Array:
+        return Parameter(self.link, self.shape, link_scale=self.link_scale).argument(local, xp)
+
+    def local_shape(self, whole: Shape) -> Shape:
+        return (*whole * self.has_formula, self.link.size(self.shape))
+
+    def argument_shape(self, whole: Shape) -> Shape:
+        is_free = self.link_scale and not isinstance(self.link, Elementwise)
+        return self.local_shape(whole) if is_free else (*whole * self.has_formula, *self.shape)
+
+
+class _Frame(NamedTuple):
+    """All that stands between the engine's inputs and the function's arguments."""
+
+    parameters: tuple[_Declared, ...]
+    spec: RowSpec
+    response: str
+    takes_response: bool
+    leading: tuple[RowType, ...]
+    named: tuple[tuple[str, RowType], ...]
+    is_logpdf: bool
+    is_ours: bool
+    finds_products: bool
+
+
+def traced(
+    model: Model, query: Query, spec: RowSpec, programs: Programs, *, finds_products: bool
+) -> tuple[Traced, tuple[np.ndarray, ...]]:
+    """With the function's own arrays."""
+    whole, function = () if spec.length is None else (spec.length,), query.function
+    parameters = tuple(
+        _Declared(name, one.link, one.shape, one.link_scale, one.formula is not None)
+        for name, one in model.parameters.items()
+    )
+    types = {one.name: (one.argument_shape(whole), _FLOAT) for one in parameters}
+    types |= {name: (whole + shape, dtype) for name, (shape, dtype) in spec.columns}
+    first = (types[model.response],) if query.takes_response else ()
+    first += tuple((whole + shape, dtype) for shape, dtype in query.leading)
+    wanted = list(arguments_of(function))[len(first) :]
+    fixed = {name: model.fixed[name].argument() for name in wanted if name in model.fixed}
+    fixed |= {name: int(one) for name, one in fixed.items() if isinstance(one, np.integer)}  # int8 would overflow
+    is_logpdf, is_draw = function is model.density.logpdf, any(dtype.kind == "i" for _, dtype in query.leading)
+
+    def usage(passed: Mapping[str, RowType]) -> Usage:
+        named = tuple((name, (types | passed)[name]) for name in wanted if name in types or name in passed)
+        static = {name: one for name, one in fixed.items() if name not in passed}
+        return Usage(function, first, named, static, whole if is_logpdf else None, model.name, is_draw)
+
+    passed = {name: (np.shape(x), widened(np.asarray(x)).dtype) for name, x in fixed.items() if _is_traceable(x)}
+    used, (program, arrays, _) = programs.of([usage(passed), usage({})] if passed else [usage({})])
+    rest = used.named, is_logpdf, is_built_in(function), finds_products and not whole
+    return _framed(
+        program, _Frame(parameters, spec, model.response, query.takes_response, query.leading, *rest)
+    ), arrays
 
 
 def _is_traceable(value: Any) -> bool:
@@ -90,139 +136,59 @@ def _is_traceable(value: Any) -> bool:
     return isinstance(value, float | np.floating)
 
 
-def _cached(model: Model, query: Query, spec: RowSpec, find_products: bool, values: dict, constants: dict) -> Traced:
-    static = {name: one for name, one in values.items() if name not in constants}
-    key = (
-        (fingerprint(query.function), *query[1:], find_products),
-        tuple(
-            (name, one.link, one.shape, one.link_scale, one.formula is None) for name, one in model.parameters.items()
-        ),
-        (tuple(spec.columns.items()), *spec[1:]),
-        tuple((name, one.shape, one.dtype) for name, one in constants.items()),
-        tuple((name, fingerprint(one)) for name, one in static.items()),
-    )
-
-    def state() -> list:
-        return [fingerprint(value) for _, value in outside_values((query.function, static))]
-
-    if key not in _cache or _cache[key][0] != state():
-        result = _trace(model, query, spec, find_products, static, constants)
-        if len(_cache) >= _MOST_CACHED:
-            del _cache[next(iter(_cache))]
-        _cache[key] = state(), result
-    return _cache[key][1]
-
-
-def _trace(model: Model, query: Query, spec: RowSpec, find_products: bool, static: dict, constants: dict) -> Traced:
+@lru_cache(maxsize=256)
+def _framed(function: Program, frame: _Frame) -> Traced:
+    spec, declared = frame.spec, {one.name: one for one in frame.parameters}
     whole = () if spec.length is None else (spec.length,)
-    free = {
-        name: ((*whole, one.size) if one.formula is not None else (one.size,), np.dtype(float))
-        for name, one in model.parameters.items()
-        if name not in spec.empty
-    }
-    named = free | {name: (one.shape, one.dtype) for name, one in constants.items()}
-    named |= {name: (whole + shape, dtype) for name, (shape, dtype) in spec.columns.items()}
-    rest = [(whole, np.dtype(float))] * len(spec.offsets) + [(whole + shape, dtype) for shape, dtype in query.leading]
-    is_logpdf = query.function is model.density.logpdf
+    free = {name: (one.local_shape(whole), _FLOAT) for name, one in declared.items() if name not in spec.empty}
+    columns = {name: (whole + shape, dtype) for name, (shape, dtype) in spec.columns}
+    constants = {name: one for name, one in frame.named if name not in declared and name not in columns}
+    # No argument can have the names that are given here to the other inputs.
+    leading = {f"leading {i}": (whole + shape, dtype) for i, (shape, dtype) in enumerate(frame.leading)}
+    arguments = [frame.response] * frame.takes_response + [*leading, *dict(frame.named)]
+    own = function.input_types[: len(function.inputs) - len(arguments)]
+    arrays = {f"array {i}": (one.shape, one.dtype) for i, one in enumerate(own)}
+    offsets = {f"offset {name}": (whole, _FLOAT) for name in spec.offsets}
+    inputs, arguments = free | constants | arrays | columns | offsets | leading, [*arrays, *arguments]
 
-    def row(*arrays: Array) -> Array:
-        values = static | dict(zip(named, arrays))
-        offsets, leading = dict(zip(spec.offsets, arrays[len(named) :])), arrays[len(named) + len(spec.offsets) :]
-        guards = []
-        for name, parameter in model.parameters.items():
-            local = values[name] if name in free else jnp.zeros((*whole, parameter.size))
-            local = local + offsets[name][..., None] if name in offsets else local
-            values[name] = parameter.argument(local, jnp)
-            if isinstance(link := parameter.link, Elementwise) and not link.is_onto:
-                natural = link.reported(local, parameter.shape, jnp)
+    def row(*given: Array) -> Array:
+        values, guards = dict(zip(inputs, given)), []
+        for name, one in declared.items():
+            local = values[name] if name in free else jnp.zeros(one.local_shape(whole))
+            local = local + values[f"offset {name}"][..., None] if name in spec.offsets else local
+            values[name] = one.argument(local, jnp)
+            if frame.is_logpdf and isinstance(link := one.link, Elementwise) and not link.is_onto:
+                natural = link.reported(local, one.shape, jnp)
                 guards.append(((natural > link.low) & (natural < link.high)).all())
-        response = (values[model.response],) if query.takes_response else ()
-        result = call(query.function, values, *response, *leading)
-        if not is_logpdf:
-            return jnp.asarray(result)
-        result = _as_log_density(result, whole, model.name)
+        (result,) = function(*map(values.__getitem__, arguments))
         return jnp.where(jnp.stack(guards).all(), result, -jnp.inf) if guards else result
 
-    # JAX's own samplers use float32 inside, which does a draw no harm.
-    is_draw = any(dtype.kind == "i" for _, dtype in query.leading)
-    closed = checked_jaxpr(row, [*named.values(), *rest], model.name, (query.function, static), may_round=is_draw)
-    program, order, products = flatten(closed), list(named), {}
-    ranges = index_ranges(program, {value: name for name, value in zip(order, program.inputs) if name in spec.columns})
-    if find_products and spec.length is None:
-        vectors = [order.index(name) for name in free if _is_plain_vector(model.parameters[name])]
-        matrices = [order.index(name) for name, (shape, _) in spec.columns.items() if len(shape) == 1]
-        program, found = linear_predictors(program, vectors, [i for i in matrices if order[i] != model.response])
+    program, order, products = trace(row, [jax.ShapeDtypeStruct(*one) for one in inputs.values()]), list(inputs), {}
+    if frame.finds_products:
+        vectors = [order.index(name) for name in free if _is_plain_vector(declared[name])]
+        matrices = [order.index(x) for x, (shape, _) in columns.items() if len(shape) == 1 and x != frame.response]
+        program, found = linear_predictors(program, vectors, matrices)
         products = {order[vector]: order[column] for vector, column in found.items()}
     used = {value for node in program.nodes for value in node.inputs} | set(program.outputs)
     idle = {name for name, value in zip(order, program.inputs) if value not in used}
-    dropped = {program.inputs[order.index(name)] for name in idle - free.keys()}
-    program = program.cut([value for value in program.inputs if value not in dropped], program.outputs)
-    kept = [tuple(name for name in names if name not in idle) for names in (constants, spec.columns)]
-    return Traced(program, len(free), kept[0], kept[1], products, frozenset(idle & free.keys()), ranges)
+    kept = [x for name, x in zip(order, program.inputs) if name not in idle or name not in constants | columns]
 
-
-def checked_jaxpr(function: Function, types: list[RowType], name: str, users_part: Any, may_round: bool = False) -> Any:
-    """Trace `function`, which calls the user's code in `users_part`, wholly in float64."""
-    outside = outside_values(users_part)
-    _release_arrays(outside)
-    try:
-        closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(*one) for one in types))
-    except _NEEDS_VALUES as error:
-        raise InputError(
-            f"{name} needs the value of a traced argument in Python{_line_of(error)}: an `if`, `max`, `float()`, a "
-            "mask as an index, or a NumPy or math function. Use jnp.where and other jax.numpy functions instead."
-        ) from error
-    except (TypeError, IndexError) as error:
-        error.add_note(f"Unless it is a jl.Density(rowwise=False), {name} receives one row of each column at a time.")
-        raise
-    if not may_round:
-        _refuse_low_precision(name, closed, outside)
-    return closed
-
-
-def _is_plain_vector(parameter: Any) -> bool:
-    return parameter.formula is None and len(parameter.shape) == 1 and parameter.link == Elementwise("identity")
-
-
-def _as_log_density(result: Any, shape: tuple[int, ...], name: str) -> Array:
-    if not isinstance(result, jax.Array | np.ndarray | float | int) or jnp.iscomplexobj(result):
-        raise InputError(f"{name} must return a real log-density, but it returned {type(result).__name__}.")
-    if np.shape(result) != shape and not (shape == () and np.size(result) == 1):
-        wanted = (
-            f"the {shape[0]:,} contributions of the rows, not their sum"
-            if shape
-            else "one number for one row. Sum over a vector response; for whole columns, use jl.Density(rowwise=False)"
-        )
-        raise InputError(f"{name} returned shape {np.shape(result)}, but it must return {wanted}.")
-    return jnp.asarray(result, float).reshape(shape)
-
-
-def _line_of(error: BaseException) -> str:
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(LIBRARIES)]
-    return f" (line {frames[-1].lineno}: `{frames[-1].line}`)" if frames and frames[-1].line else ""
-
-
-def _release_arrays(outside: list[tuple[str, Any]]) -> None:
-    """JAX rounds a NumPy array to float32 for as long as a float32 trace holds it."""
-    arrays = [one for _, one in outside if isinstance(one, np.ndarray) and one.dtype in (np.float64, np.int64)]
-    if any(jax.make_jaxpr(lambda x=array: x)().out_avals[0].dtype != array.dtype for array in arrays):
-        jax.clear_caches()
-
-
-def _is_low(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating) and dtype != np.float64
-
-
-def _refuse_low_precision(name: str, closed: Any, outside: list[tuple[str, Any]]) -> None:
-    culprits = [(label, one) for label, one in outside if hasattr(one, "dtype") and _is_low(one.dtype)]
-    low = (one for one in equations(closed.jaxpr) if any(_is_low(x.aval.dtype) for x in [*one.invars, *one.outvars]))
-    first = next(low, None)
-    # A NumPy scalar is widened before it is traced, so only the variable itself shows it.
-    if first is None and not any(isinstance(one, np.generic) for _, one in culprits):
-        return
-    cause = (
-        f"the float32 constant {culprits[0][0]!r}. Make it with NumPy in float64, or inside the function"
-        if culprits
-        else f"a float32 value at {source_info_util.summarize(first.source_info)}. Cast it with .astype(float)"  # type: ignore[union-attr]
+    of_name = dict(zip(function.inputs, arguments))
+    indices = None if frame.is_ours else index_inputs(function)
+    return Traced(
+        program.cut(kept, program.outputs),
+        len(free),
+        tuple(name for name in constants if name not in idle),
+        len(arrays),
+        tuple(name for name in columns if name not in idle),
+        len(leading),
+        products,
+        frozenset(idle & free.keys()),
+        frame.is_ours,
+        None if indices is None else tuple(name for value, name in of_name.items() if value in indices),
+        not frame.is_ours and has_switch(function, (value for value, name in of_name.items() if name in free)),
     )
-    raise InputError(f"{name} would lose precision through {cause}.")
+
+
+def _is_plain_vector(one: _Declared) -> bool:
+    return not one.has_formula and len(one.shape) == 1 and one.link == Elementwise("identity")

@@ -91,6 +91,11 @@ class Density:
         self.domain  # noqa: B018  (checks `support`)
 
     @property
+    def functions(self) -> tuple[Function, ...]:
+        """Those that are traced."""
+        return tuple(filter(None, (self.logpdf, self.logcdf, self.logsf, self.mean, self.quantile, self.sample)))
+
+    @property
     def domain(self) -> Support | None:
         """`support` as a `Support`."""
         if isinstance(self.support, str):
@@ -122,3 +127,10 @@ def call(function: Function, values: Mapping[str, Any], *leading: Any) -> Any:
     positional = [values[one.name] for one in rest if one.kind is one.POSITIONAL_ONLY]
     named = {one.name: values[one.name] for one in rest if one.kind is not one.POSITIONAL_ONLY}
     return function(*leading, *positional, **named)
+
+
+def is_built_in(function: Any) -> bool:
+    """Whether it is all jaxlik's own code, which reads nothing that can change."""
+    if (parts := getattr(function, "made_of", None)) is not None:
+        return all(map(is_built_in, parts))
+    return (getattr(getattr(function, "func", function), "__module__", None) or "").startswith("jaxlik.model.families.")

@@ -75,6 +75,9 @@ class Fixed:
     value: Any
     declared: Parameter | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", _copied(self.value))
+
     def argument(self) -> Any:
         """What the density receives."""
         if self.declared is None:
@@ -82,8 +85,16 @@ class Fixed:
         return self.declared.argument(self.declared.to_free(self.value, "The fixed value"), np)
 
 
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copied(one) for key, one in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def fixed(value: Any) -> Fixed:
-    """Pass `value` to the density as it is, instead of estimating it."""
+    """Pass `value` to the density as it is now, instead of estimating it."""
     return Fixed(value)
 
 

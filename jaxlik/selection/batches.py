@@ -15,7 +15,6 @@ from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.outcome import Outcome
 from jaxlik.fitting.solve import Solution
 from jaxlik.model.model import Model
@@ -100,7 +99,7 @@ class CandidateBatch:
                 model = axis.edit(model, pick[self.candidate[members[0]]])
         if model is batch.layout.model:
             return replace(found, batch=batch, is_selected=True, kept=list(found.kept or ()))
-        layout = Layout(Binding.of(model, batch.dataset) if bind is None else bind(model))
+        layout = replace(batch.layout, binding=Binding.of(model, batch.dataset) if bind is None else bind(model))
         columns = [batch.layout.names.index(name) for name in layout.names]
         outcome = Outcome(*(one if one.ndim == 1 else one[:, columns] for one in found.outcome))
         keep = self.is_kept(members[:1])[:, columns]

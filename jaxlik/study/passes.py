@@ -8,7 +8,6 @@ import numpy as np
 from jaxlik.data.dataset import Dataset
 from jaxlik.engine.passes.sums import Order
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.objective import TiledData
 
 
@@ -18,7 +17,7 @@ def rebound(batch: Batch, dataset: Dataset) -> Batch:
     Levels and the state of transforms are kept, so that a coefficient means the same in every sample.
     """
     sources, count = len(dataset.lengths), len(batch)
-    layout = Layout(replace(batch.layout.binding, dataset=dataset, shared={}))
+    layout = replace(batch.layout, binding=replace(batch.layout.binding, dataset=dataset, shared={}))
     members = batch.take(np.tile(np.arange(count), sources))
     return replace(members, layout=layout, source=np.repeat(np.arange(sources), count))
 
@@ -39,10 +38,7 @@ class Losses:
     """The tiled rows of a `rebound` batch."""
 
     def __init__(self, batch: Batch) -> None:
-        batch, sources = (
-            replace(batch, layout=replace(batch.layout, is_fast=False), penalty=None),
-            len(batch.dataset.lengths),
-        )
+        batch, sources = replace(batch, penalty=None), len(batch.dataset.lengths)
         self._shape, self._n = (sources, len(batch) // sources), int(batch.lengths[0])
         with batch.backend.computing():
             self._problem = replace(TiledData.of(batch, whitens=False).problem(batch), is_large=True)

@@ -180,8 +180,8 @@ class Terms:
 
         return derivative
 
-    def _by_row(self, transform: Callable[[Callable[[Array], Array]], Callable[[Array], Array]]) -> Array:
-        """Apply `jax.grad` or the like to each row's log-density as a function of its local values."""
+    def _by_row(self, is_second: bool) -> Array:
+        """Each row's gradient or Hessian in its local values."""
         count = len(self.likelihood.blocks)
         cuts = np.cumsum([block.size for block in self.likelihood.blocks])[:-1]
 
@@ -189,7 +189,8 @@ class Terms:
             def logpdf(values: Array) -> Array:
                 return self.likelihood.program(*jnp.split(values, cuts), *arguments[count:])[0]
 
-            return transform(logpdf)(jnp.concatenate(arguments[:count]))
+            slope = (jax.grad if self.likelihood.is_reversible else jax.jacfwd)(logpdf)
+            return (jax.jacfwd(slope) if is_second else slope)(jnp.concatenate(arguments[:count]))
 
         result = over_tile(row, self.blocks() + self.data)
         return jnp.broadcast_to(result, self.shape + result.shape[2:])
@@ -198,14 +199,14 @@ class Terms:
         """(m, T, q). The local values of a whole-column likelihood are its coordinates."""
         if not self.likelihood.rowwise:
             return self.along_coordinates(self.value)(self.theta)
-        return jnp.stack(self.forward[1], axis=-1) if is_forward(self.likelihood) else self._by_row(jax.grad)
+        return jnp.stack(self.forward[1], axis=-1) if is_forward(self.likelihood) else self._by_row(False)
 
     def local_information(self) -> Array:
         """(m, T, q, q): minus each row's Hessian in its local values."""
         if not self.likelihood.rowwise:
             return -self.along_coordinates(self.along_coordinates(self.value))(self.theta)
         if not is_forward(self.likelihood):
-            return -self._by_row(jax.hessian)
+            return -self._by_row(True)
         order, entries = range(len(self.likelihood.locals)), self.forward[2]
         return jnp.stack([jnp.stack([entries[min(a, b), max(a, b)] for b in order], -1) for a in order], -2)
 
@@ -226,7 +227,7 @@ class Terms:
 
     def scores(self) -> Array:
         """(m, T, P)"""
-        return self.spread(self.local_gradient())
+        return self.spread(self.local_gradient()) if self.likelihood.size else jnp.zeros((*self.shape, 0))
 
     def information(self) -> Array:
         """(m, T, P, P): minus each row's Hessian in θ."""
@@ -244,7 +245,7 @@ class Terms:
                 jnp.ones((1, 1, 1)) if one.design is None else self.tile.designs[one.design] for one in (left, right)
             )
             part = covariance[:, rows, columns].reshape(len(covariance), -1, right.width)
-            half = matmul(part, y).reshape(len(part), left.size, left.width, right.size, -1)
+            half = matmul(part, y).reshape(max(len(part), len(y)), left.size, left.width, right.size, -1)
             found = jnp.moveaxis((half * x[:, None, :, None]).sum(axis=2), -1, 1)
             return jnp.broadcast_to(found, (*self.shape, left.size, right.size))
 

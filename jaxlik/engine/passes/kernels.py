@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.runtime.backend import Backend, cpu_options
+from jaxlik.engine.runtime.compiled import MOST_PASSES, bound_jit
 from jaxlik.engine.trace.cost import calls_lapack, matrix_by_matrix
 from jaxlik.engine.trace.program import equations
 
@@ -50,11 +51,6 @@ def _on_tile(call: Call, members: tuple, tile: Tile) -> Any:
     return matrix_by_matrix(kernel, members, tile) if calls_lapack(call.likelihood.program) else kernel(members, tile)
 
 
-@cache
-def _compiled(is_alone_on_cpu: bool) -> Any:
-    return jax.jit(_on_tile, static_argnums=0, compiler_options=cpu_options() if is_alone_on_cpu else None)
-
-
 def fitted(call: Call, backend: Backend, members: tuple, tile: Tile) -> Callable[[tuple, Tile], Any]:
     """The call, compiled for these members, and for a tile like this one, or like their part of this slab."""
     leaves, structure = jax.tree.flatten((members, tile))
@@ -63,12 +59,13 @@ def fitted(call: Call, backend: Backend, members: tuple, tile: Tile) -> Callable
     return _fitted(call, backend, backend.scratch, is_alone, structure, shapes)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=MOST_PASSES)
 def _fitted(call: Call, backend: Backend, most: int, is_alone: bool, structure: Any, shapes: tuple) -> Any:
     members, tile = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*one) for one in shapes])
-    compiled, (size, rows) = _compiled(is_alone and backend.is_cpu), (len(members[0]), tile.count.shape[1])
+    size, rows = len(members[0]), tile.count.shape[1]
     while True:
-        traced = compiled.trace(call, members, tile)
+        compiled = bound_jit(_on_tile, call, options=cpu_options() if is_alone and backend.is_cpu else None)
+        traced = compiled.trace(members, tile)
         steps = list(equations(traced.jaxpr.jaxpr))
         # Within a program, the kernel is compiled by itself only if all its arrays together would be too many.
         if not is_alone and sum(_bytes(x) for step in steps for x in step.outvars) <= most:
@@ -85,7 +82,7 @@ def _fitted(call: Call, backend: Backend, most: int, is_alone: bool, structure: 
             backend.require_memory(excess * most, "The derivatives of one row or series")
             break
         (size, rows), call = part, call._replace(part=part)
-    return partial(compiled, call)
+    return compiled
 
 
 def _bytes(variable: Any) -> int:

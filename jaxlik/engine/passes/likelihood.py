@@ -70,6 +70,11 @@ class Likelihood:
         """(P,): which coordinates are on a scale such as log or logit."""
         return np.array([flag for block in self.blocks for flag in block.saturates for _ in range(block.width)], bool)
 
+    @property
+    def is_reversible(self) -> bool:
+        """Whether reverse mode suits it. A while loop has none, and a recursion would store every step."""
+        return self.rowwise and "while" not in self.program.operations
+
     @cached_property
     def is_costly(self) -> bool:
         """Whether a unit is so much work, as a series or a matrix is, that padding would cost more than compiling."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxlik.engine.passes.likelihood import Likelihood, Sums
 from jaxlik.engine.passes.rows import Rows
 from jaxlik.engine.passes.sums import Order, tile_sums, unpack
 from jaxlik.engine.runtime.backend import Backend
+from jaxlik.engine.runtime.compiled import compiled
 from jaxlik.engine.trace.program import narrow
 
 
@@ -82,7 +83,7 @@ def _float32_values(terms: Terms, thetas: Array) -> Array:
     return jax.lax.map(at, jnp.swapaxes(thetas, 0, 1)).T.astype(np.float64)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled
 def _penalty_sums(penalty: Callable[..., Array], phi: Array, *arguments: Any) -> tuple[Array, Array, Array]:
     """The value, gradient and Hessian of `penalty(phi, *arguments)` for each member."""
     leaves, structure = jax.tree.flatten(arguments)
@@ -94,7 +95,7 @@ def _penalty_sums(penalty: Callable[..., Array], phi: Array, *arguments: Any) ->
     return over_axis(member, [phi, *leaves])
 
 
-@record(static="likelihood backend penalty is_large in_float32 has_stragglers")
+@record(static="likelihood backend penalty is_large has_kinks in_float32 has_stragglers")
 class Problem:
     """Its methods take NumPy arrays on the host, wherever the rows are, and JAX arrays within a program."""
 
@@ -105,6 +106,7 @@ class Problem:
     backend: Backend
     penalty: Callable[..., Array] | None = None  # of one member's φ and `members.penalty`
     is_large: bool = False  # whether threads, and more compiling, cost less than the work that they save
+    has_kinks: bool = False  # whether the objective may have some
     in_float32: bool = False
     has_stragglers: bool = False  # whether a smaller tile for a few members is worth compiling
 

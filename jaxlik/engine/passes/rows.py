@@ -123,9 +123,13 @@ class Rows:
         return self.is_streamed or (not self.is_ragged and self.capacity >= max(16 * self.tiling.rows, 2**16))
 
     def thinned(self) -> "Rows":
-        if self.pilot is not None:
-            return self.pilot
-        some = lambda slabs: slabs[:: max(8, len(slabs) // 16)]
+        return self.pilot or self._with(lambda slabs: slabs[:: max(8, len(slabs) // 16)])
+
+    def first(self) -> "Rows":
+        """The first slab alone."""
+        return (self.pilot or self)._with(lambda slabs: slabs[:1])
+
+    def _with(self, some: Callable[[Any], Any]) -> "Rows":
         return replace(self, slabs=jax.tree.map(some, self.slabs) if self.is_on_device else some(self.slabs))
 
     def _cut_groups(self, sample: Sample, lengths: Array) -> Tile:

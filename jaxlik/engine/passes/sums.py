@@ -95,8 +95,8 @@ def _dense_sums(order: Order, terms: Terms) -> list[Array]:
     def loglik(theta: Array) -> Array:
         return _weighted(terms.value(theta), tile.mass).sum(axis=1)
 
-    # A recursion may hold a while loop, which has no reverse mode.
-    slope = jax.grad(lambda theta: loglik(theta).sum()) if terms.likelihood.rowwise else terms.along_coordinates(loglik)
+    is_reversed = terms.likelihood.is_reversible
+    slope = jax.grad(lambda theta: loglik(theta).sum()) if is_reversed else terms.along_coordinates(loglik)
     hessian = terms.along_coordinates(slope)(terms.theta)
     parts = [loglik(terms.theta)[:, None], slope(terms.theta), -hessian.reshape(members, -1)]
     if order >= Order.MEAT:

@@ -15,7 +15,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlik.engine.arrays import Tree, padded, size_class
-from jaxlik.engine.runtime.memory import make_room_for_programs, require_memory
+from jaxlik.engine.runtime.compiled import compiled
+from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.runtime.threads import CORES, require_unforked
 from jaxlik.engine.runtime.transfer import Packed, to_device
 from jaxlik.errors import InputError, warn
@@ -23,11 +24,6 @@ from jaxlik.errors import InputError, warn
 DeviceChoice = Any  # a name such as "gpu:1", one JAX device or several, or None
 HOST_ELEMENTS = 2**23  # how many numbers the host works on at a time
 _WITHOUT_FLOAT64 = ("tpu", "metal", "mps")
-
-
-@cache
-def _compiled(function: Callable[..., Any], static: int) -> Callable[..., Any]:
-    return jax.jit(function, static_argnums=tuple(range(static)))
 
 
 @cache
@@ -147,7 +143,7 @@ class Backend:
 
     def run(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
         """Call a function that is written for NumPy and JAX alike. Its first `static` arguments are not arrays."""
-        return (_compiled(function, static) if self.is_resident else function)(*arguments)
+        return (compiled(function, static) if self.is_resident else function)(*arguments)
 
     def fetch(self, function: Callable[..., Tree], *arguments: Any, static: int = 0) -> Tree:
         """`run`, with the result brought to the host."""
@@ -159,6 +155,5 @@ class Backend:
     def computing(self) -> Iterator[None]:
         """Float64 on these devices, for this thread alone. Failure is a status, so NumPy stays quiet."""
         require_unforked()
-        make_room_for_programs()
         with jax.enable_x64(True), jax.default_device(self.devices[0]), np.errstate(all="ignore"):
             yield

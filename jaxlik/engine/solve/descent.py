@@ -13,6 +13,7 @@ from jaxlik.engine.arrays import Array, take
 from jaxlik.engine.passes.derivatives import Terms
 from jaxlik.engine.passes.likelihood import Likelihood, Tile
 from jaxlik.engine.passes.problem import Members, Problem
+from jaxlik.engine.runtime.compiled import compiled
 from jaxlik.engine.runtime.progress import tick
 from jaxlik.engine.trace.cost import calls_lapack, matrix_by_matrix
 
@@ -68,14 +69,14 @@ class Loss:
 def of_loss(static: int = 1) -> Callable[[Callable], Callable]:
     """`jax.jit` for a function whose first `static` arguments, starting with a `Loss`, are not arrays."""
 
-    def compiled(function: Callable) -> Callable:
+    def decorate(function: Callable) -> Callable:
         def safely(*arguments: Any) -> Any:
             bound, rest = partial(function, *arguments[:static]), arguments[static:]
             return matrix_by_matrix(bound, *rest) if calls_lapack(arguments[0].likelihood.program) else bound(*rest)
 
-        return jax.jit(safely, static_argnums=range(static))
+        return compiled(safely, static)
 
-    return compiled
+    return decorate
 
 
 @of_loss()

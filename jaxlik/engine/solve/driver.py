@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.arrays import Array, branch, choose, loop, namespace, pick, updated, zeros
+from jaxlik.engine.arrays import Array, branch, choose, loop, members_of, namespace, pick, stacked, take, updated, zeros
 from jaxlik.engine.passes.sums import Order
-from jaxlik.engine.solve.steps import Point, Tier, Verdict
+from jaxlik.engine.solve.steps import Point, Tier, Verdict, unstarted
 from jaxlik.engine.solve.sweeps import Ascent, Objective, climb
 
 _RUN_OFF = 30.0  # a log or logit coordinate that has moved this far is not coming back
+_NUDGE = 1e-3  # standard errors
+_GAIN = 1e-7
 _FIRST, _FROM_START, _CAREFUL, _EDGES = range(4)
 
 
@@ -60,7 +62,53 @@ def approach(objective: Objective, start: Array, order: Order) -> tuple[Ascent, 
 def maximise(objective: Objective, start: Array, is_whole: Array, order: Order, shortcut: Array = None) -> Maximum:
     """Solve from `start`, (m, P), or first from `shortcut`, a guess that is quicker but less safe.
 
-    The fast tier goes first. What it leaves starts again, and then goes to the careful tier. Last, a coordinate that
+    A derivative that is taken at a kink proves nothing, so a member that may rest on one climbs again from beside it.
+    """
+    if not objective.problem.has_kinks:
+        return _maximise(objective, start, is_whole, order, shortcut)
+    everyone, vector = ~zeros(start, dtype=bool), lambda dtype=float: zeros(start, start.shape[1], dtype=dtype)
+    blank, members = objective.blank(order), namespace(start).arange(len(start))
+    none = Maximum(vector(), zeros(start, dtype=np.int8), blank.value + np.nan, *blank[2:], vector(bool), vector())
+
+    def again(carry: tuple) -> tuple:
+        due, origins, best = carry
+
+        def climbed(_: Maximum, __: Array, index: Array) -> Maximum:
+            start, shortcut = members_of(origins, index)
+            return _maximise(objective.take(index), start, take(is_whole, index), order, shortcut)
+
+        found = updated(due, climbed, best, members, block=len(start))
+        is_higher = ~(found.value <= best.value + _GAIN) & (found.status < Status.INVALID)
+        is_better = due & (is_higher | (best.value != best.value))
+        best = choose(is_better, found, best)
+        due, beside = _beside_kinks(objective.holding(best.at_edge), best, order, is_better)
+        return due, (beside, None if shortcut is None else beside), best
+
+    return loop(lambda carry: carry[0].any(), again, (everyone, (start, shortcut), none))[2]
+
+
+def _beside_kinks(objective: Objective, found: Maximum, order: Order, due: Array) -> tuple[Array, Array]:
+    """The members whose derivatives a short way off do not lead back to their maximum; and the highest such point."""
+    xp, position, blank = namespace(found.position), found.position, objective.blank(order)
+    due = due & (found.status <= Status.BOUNDARY)
+    if xp is np and not due.any():
+        return due, position
+    directions = np.random.default_rng(0).normal(size=(1 if objective.problem.is_large else 4, position.shape[1]))
+    unit = _NUDGE * objective.problem.members.free / xp.sqrt(linalg.diagonal(found.information) * position.shape[1])
+
+    def height(direction: Array) -> Array:
+        step = choose(due, unit * direction, 0 * position)
+        point = objective.assess(unstarted(position + step, blank, blank.value), order, due)[0]
+        # Where the function is smooth g = −H·step, and so d = −g·step.
+        is_smooth = abs(1 + (point.gradient * step).sum(axis=1) / point.decrement) < 0.1
+        return xp.where(due & ~is_smooth & xp.isfinite(point.value) & step.any(axis=1), point.value, -np.inf)
+
+    heights = stacked(height, directions := xp.concatenate([directions, -directions]))
+    return heights.max(axis=0) > -np.inf, position + unit * directions[heights.argmax(axis=0)]
+
+
+def _maximise(objective: Objective, start: Array, is_whole: Array, order: Order, shortcut: Array) -> Maximum:
+    """The fast tier goes first. What it leaves starts again, and then goes to the careful tier. Last, a coordinate that
     runs off is held, if it `is_whole` (m or 1, P): all there is to a log or logit value, so that it has a boundary.
     """
     xp, none = namespace(start), zeros(start, start.shape[1], dtype=bool)

@@ -1,9 +1,12 @@
 """The log-gamma function and its relatives, by Stirling's series after a shift.
 
 Below 8 the recurrence Γ(x) = Γ(x + 8) / (x (x + 1) ... (x + 7)) moves the argument to where eight terms of the series
-are exact. Every function here builds the same shift, so the compiler computes it once for all of them.
+are exact. Every function here builds the same shift, so the compiler computes it once for all of them. An
+argument at or below 0 is first mirrored, by Γ(x) Γ(1 − x) = π / sin πx.
 """
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,6 +16,9 @@ from jaxlik.engine.special.elementary import BERNOULLI, HALF_LOG_2PI, log_and_ex
 from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet, polynomial
 
 SHIFT = 8.0
+# sin(πr) / πr and cos(πr) as series in r², for |r| ≤ ½. A CPU would compute the functions one number at a time.
+_SINE = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(10)]
+_COSINE = [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(11)]
 
 
 class Shift(NamedTuple):
@@ -59,36 +65,65 @@ def _log_gamma_terms(at: Shift) -> tuple[Array, Array, Array]:
     )
 
 
-@jax.jit
-def _polygammas(x: Array) -> tuple[Array, Array, Array]:
-    value, first, second = _log_gamma_terms(shift(x, x < SHIFT))
-    is_inside = x > 0
+class _Mirrored(NamedTuple):
+    """The shift of x, or of 1 − x where x ≤ 0. There, the last three are |sin πx| / π, π cot πx and (π / sin πx)²."""
+
+    is_negative: Array
+    sign: Array
+    offset: Array  # the shifted argument is sign · x + offset
+    at: Shift
+    sine: Array
+    cotangent: Array
+    square: Array
+
+    @classmethod
+    def of(cls, x: Array) -> "_Mirrored":
+        is_negative, rest = x <= 0, x - jnp.floor(x + 0.5)
+        z, sine = jnp.where(is_negative, 1 - x, x), rest * polynomial(rest * rest, _SINE)
+        inverse = jnp.where(is_negative, 1 / jnp.where(is_negative, sine, 1.0), 0.0)
+        cotangent = jnp.where(is_negative, polynomial(rest * rest, _COSINE) * inverse, 0.0)
+        offset = jnp.where(z < SHIFT, SHIFT, 0.0) + is_negative
+        sines = jnp.where(is_negative, jnp.abs(sine), 1.0), cotangent, inverse * inverse
+        return cls(is_negative, jnp.where(is_negative, -1.0, 1.0), offset, shift(z, z < SHIFT), *sines)
+
+
+@partial(jax.jit, static_argnums=0)
+def _polygammas(is_positive: bool, x: Array) -> tuple[Array, Array, Array]:
+    if is_positive:
+        return _log_gamma_terms(shift(x, x < SHIFT))
+    one = _Mirrored.of(x)
+    value, first, second = _log_gamma_terms(one.at._replace(product=one.at.product / one.sine))
     return (
-        jnp.where(is_inside, value, jnp.where(x == jnp.floor(x), jnp.inf, jnp.nan)),
-        jnp.where(is_inside, first, jnp.nan),
-        jnp.where(is_inside, second, jnp.nan),
+        jnp.where(one.is_negative, jnp.where(x == -jnp.inf, jnp.inf, -value), value),
+        jnp.where(one.sine == 0, jnp.where(x == 0, -jnp.inf, jnp.nan), first - one.cotangent),
+        one.sign * second + one.square,
     )
 
 
-_gammaln = jax.custom_jvp(lambda x: _polygammas(x)[0])
-_digamma = jax.custom_jvp(lambda x: _polygammas(x)[1])
-_gammaln.defjvp(lambda x, tangent: (_gammaln(*x), _digamma(*x) * tangent[0]))
-_digamma.defjvp(lambda x, tangent: (_digamma(*x), trigamma(*x) * tangent[0]))
+_gammaln = jax.custom_jvp(lambda known, x: _polygammas(known, x)[0], (0,))
+_digamma = jax.custom_jvp(lambda known, x: _polygammas(known, x)[1], (0,))
+_gammaln.defjvp(lambda known, x, tangent: (_gammaln(known, *x), _digamma(known, *x) * tangent[0]))
+_digamma.defjvp(lambda known, x, tangent: (_digamma(known, *x), _polygammas(known, *x)[2] * tangent[0]))
 
 
 def gammaln(x: Array) -> Array:
-    """log Γ(x) for x > 0. It is +inf at 0, −1, −2, ..., and NaN at other negative numbers."""
-    return _gammaln(as_float(x))
+    """log |Γ(x)|. It is +inf at 0, −1, −2, ..."""
+    return _gammaln(False, as_float(x))
+
+
+def positive_gammaln(x: Array) -> Array:
+    """`gammaln`, more quickly, where x is known not to be negative."""
+    return _gammaln(True, as_float(x))
 
 
 def digamma(x: Array) -> Array:
-    """The derivative of `gammaln`, for x > 0."""
-    return _digamma(as_float(x))
+    """The derivative of `gammaln`."""
+    return _digamma(False, as_float(x))
 
 
 def trigamma(x: Array) -> Array:
-    """The second derivative of `gammaln`, for x > 0."""
-    return _polygammas(as_float(x))[2]
+    """The second derivative of `gammaln`."""
+    return _polygammas(False, as_float(x))[2]
 
 
 def stirling_error(log_x: Array) -> Array:
@@ -148,23 +183,42 @@ def _log_rising_ratio(count: Array, log_x: Array) -> Jet:
 
 
 def betaln(a: Array, b: Array) -> Array:
-    """log B(a, b) for a, b > 0, free of the cancellation between three values of `gammaln`."""
+    """log |B(a, b)|, free of the cancellation between three values of `gammaln`."""
     return _betaln(a, b)
 
 
 @from_jet
 def _betaln(a: Array, b: Array) -> Jet:
-    def terms(x: Array) -> tuple[Array, Array, Array]:
-        """log Γ(x) − x log x + x, ψ(x) − log x and ψ′(x) − 1/x."""
-        log_x = jnp.log(x)
-        value, first, second = _stirling_error_terms(x, log_x)
-        return value - log_x / 2 + HALF_LOG_2PI, (first - 0.5) / x, (second - first + 0.5) / x / x
+    left, right, total = map(_Mirrored.of, (a, b, a + b))
 
-    total = a + b
-    at_a, at_b, at_total = terms(a), terms(b), terms(total)
-    log_a, log_b = log_and_excess(a / total, -b / total)[0], log_and_excess(b / total, -a / total)[0]
-    value = at_a[0] + at_b[0] - at_total[0] + a * log_a + b * log_b
-    gradient = (at_a[1] - at_total[1] + log_a, at_b[1] - at_total[1] + log_b)
-    cross = -at_total[2] - 1 / total
-    hessian = ((at_a[2] - at_total[2] + b / total / a, cross), (cross, at_b[2] - at_total[2] + a / total / b))
-    return value, gradient, hessian
+    def rest(one: _Mirrored, log: Array) -> tuple[Array, Array, Array]:
+        """log Γ, ψ and ψ′, less (z − ½) log z − z, log z and ±1 / z at the shifted z, and less the log's products."""
+        z, inverse = one.at.argument, one.at.inverse
+        series, first, second = stirling_series(inverse)
+        return (
+            one.sign * (HALF_LOG_2PI + series) - jnp.where(one.is_negative, 2 * ((z - 0.5) * log - z), 0.0),
+            inverse * (first - 0.5) - one.at.harmonic - one.cotangent,
+            one.sign * (inverse * inverse * (0.5 + second) + one.at.squares) + one.square,
+        )
+
+    def factor(one: _Mirrored) -> Array:
+        do_poles_cancel = (total.sine == 0) & ((left.sine == 0) != (right.sine == 0))
+        return jnp.where(one.is_negative, jnp.where(do_poles_cancel, 1.0, one.sine) / one.at.product, one.at.product)
+
+    # The large terms cancel by hand. Each span is the distance from one shifted argument to the total's.
+    span_a = (total.sign - left.sign) * a + total.sign * b + (total.offset - left.offset)
+    span_b = (total.sign - right.sign) * b + total.sign * a + (total.offset - right.offset)
+    gap = (left.sign - total.sign) * a + (right.sign - total.sign) * b + (left.offset + right.offset - total.offset)
+    log_a, log_b = jnp.log1p(span_a * left.at.inverse), jnp.log1p(span_b * right.at.inverse)
+    log_total = jnp.log(left.at.argument) + log_a
+    at_a, at_b, at_total = rest(left, log_total - log_a), rest(right, log_total - log_b), rest(total, log_total)
+    value = (0.5 - left.at.argument) * log_a + (0.5 - right.at.argument) * log_b + (gap - 0.5) * log_total - gap
+    value += at_a[0] + at_b[0] - at_total[0] - jnp.log(factor(left) / factor(total) * factor(right))
+    value = jnp.where((a + b == jnp.inf) & (a > 0) & (b > 0), -jnp.inf, value)
+
+    def curvature(one: _Mirrored, span: Array, own: Array) -> Array:
+        return (one.sign * span * one.at.inverse + (one.sign - total.sign)) * total.at.inverse + (own - at_total[2])
+
+    cross = -at_total[2] - total.sign * total.at.inverse
+    hessian = (curvature(left, span_a, at_a[2]), cross), (cross, curvature(right, span_b, at_b[2]))
+    return value, (at_a[1] - at_total[1] - log_a, at_b[1] - at_total[1] - log_b), hessian

@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from jaxlik.engine.linalg import by_matrix
-from jaxlik.engine.trace.program import Array, Node, Program, equations, flatten
+from jaxlik.engine.trace.program import Array, Node, Program, flatten
 
 _LAPACK = {"cholesky", "triangular_solve", "lu", "qr", "geqrf", "geqp3", "householder_product", "svd"}
 _LAPACK |= {"eig", "eigh", "schur", "hessenberg", "tridiagonal"}
@@ -30,10 +30,8 @@ def _operations(step: Any, results: Iterable[Any]) -> int:
     return steps * sum(_operations(one, (x.aval for x in one.outvars)) for one in inner)
 
 
-@lru_cache(maxsize=256)
 def calls_lapack(program: Program) -> bool:
-    inner = (one for node in program.nodes for jaxpr in jaxprs_in_params(node.params) for one in equations(jaxpr))
-    return any(one.primitive.name in _LAPACK for one in (*program.nodes, *inner))
+    return not program.operations.isdisjoint(_LAPACK)
 
 
 def matrix_by_matrix(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,9 +1,9 @@
-"""Every edit that jaxlik makes to a traced log-density. Whatever is not recognised is left alone."""
+"""Edits that make a log-density quicker, or exact in its tails. Each holds on its operation's whole domain."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,27 +13,29 @@ from jax import lax
 
 from jaxlik.engine import special
 from jaxlik.engine.special.elementary import logistic_tails
+from jaxlik.engine.special.gamma import positive_gammaln
 from jaxlik.engine.special.jets import polynomial
 from jaxlik.engine.special.vectorised import logarithm
-from jaxlik.engine.trace.program import Array, Node, Program, flatten, narrow, trace
+from jaxlik.engine.trace.patterns import arguments_in
+from jaxlik.engine.trace.program import Array, Node, Program, narrow, trace
 
-# These hold for positive arguments only, and give NaN for the others.
-_FAST = {"lgamma": special.gammaln, "digamma": special.digamma}
-_BODIES = {"scan": ("jaxpr",), "while": ("body_jaxpr",), "cond": ("branches",)}
 _RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim", "copy")
-_EDITED = {"min", "max", "log", "log1p", "pow", "xlogy", "xlog1py", "logaddexp", *_BODIES}
+_EDITED = {"log", "log1p", "pow", "lgamma", "digamma"}
+_KNOWN = {"xlogy": jax.scipy.special.xlogy, "xlog1py": jax.scipy.special.xlog1py, "logaddexp": jnp.logaddexp}
 
 
-def improved(program: Program, *, fast: bool, parameters: int | None = None) -> Program:
-    """The same function with derivatives that are right at ties and in tails, and less work for each row.
+def improved(program: Program, parameters: int | None = None) -> Program:
+    """The same function. Its first `parameters` inputs are differentiated; all of them by default."""
+    return edited(program, parameters)[0]
 
-    The first `parameters` inputs are differentiated; all of them by default. With `fast`, a few edits assume a positive
-    argument, and give NaN for another.
-    """
-    if not any(_name(node) in _EDITED or (fast and node.name in _FAST) for node in program.nodes):
-        return program
-    moving = program.reached_from(program.inputs[:parameters])
-    return trace(lambda *arguments: program(*arguments, run=_Editor(program, moving, fast)), program.input_types)
+
+def edited(program: Program, parameters: int | None = None) -> tuple[Program, set[int]]:
+    """`improved`, and the program's values that it computes in another way."""
+    if program.operations.isdisjoint(_EDITED):
+        return program, set()
+    editor = _Editor(program, program.reached_from(program.inputs[:parameters]))
+    better = trace(partial(program, run=editor), program.input_types)
+    return better if editor.changed else program, editor.changed
 
 
 def quickened(derivatives: Program, by_row: Sequence[int], *, in_float32: bool) -> Callable[..., list[Array]]:
@@ -82,17 +84,11 @@ def without_data_terms(program: Program, parameters: int) -> Program:
     return edited.cut(program.inputs, program.outputs)
 
 
-def has_fast_form(program: Program) -> bool:
-    """Whether `fast` may turn a number into NaN."""
-    return any(node.name in _FAST for node in program.nodes)
-
-
-def _name(node: Node) -> str:
+def name_of(program: Program, node: Node) -> str:
     """The primitive's name, or that of the JAX function whose own derivative rule the node carries."""
-    if node.name != "custom_jvp_call":
+    if node.name != "custom_jvp_call" or len(node.inputs) != 2 or len(node.outputs) != 1:
         return node.name
-    name, _, place = (node.params["call_jaxpr"].jaxpr.debug_info.func_src_info or "").partition(" at ")
-    return name if "/jax/_src/" in place.replace("\\", "/") else ""
+    return next((x for x, one in _KNOWN.items() if arguments_in(program, node.outputs[0], one, 2)), node.name)
 
 
 @dataclass
@@ -101,35 +97,28 @@ class _Editor:
 
     program: Program
     moving: set[int]  # the values that depend on parameters
-    fast: bool
+    changed: set[int] = field(default_factory=set)
     values: dict[int, Array] = field(default_factory=dict)
     chances: dict[int, tuple[Array, Array]] = field(default_factory=dict)
-
-    @cached_property
-    def makers(self) -> dict[int, Node]:
-        return {node.outputs[0]: node for node in self.program.nodes if len(node.outputs) == 1}
 
     def __call__(self, node: Node, *operands: Array) -> Array:
         self.values.update(zip(node.inputs, operands))
         kind = self.program.types[node.outputs[0]] if node.outputs else None
         better = self.edited(node, *operands) if getattr(kind, "dtype", None) == np.float64 else None
-        if better is not None:
-            better = jnp.broadcast_to(better, kind.shape)  # type: ignore[union-attr]
-            return [better] if node.primitive.multiple_results else better
-        if node.name in _BODIES:
-            bodies = {key: jax.tree.map(_improved_body, node.params[key]) for key in _BODIES[node.name]}
-            node = node._replace(params=node.params | bodies)
-        return node(*operands)
+        if better is None:
+            if (other := node.with_bodies(improved)) is not node:
+                self.changed.update(node.outputs)
+            return other(*operands)
+        self.changed.update(node.outputs)
+        better = jnp.broadcast_to(better, kind.shape)  # type: ignore[union-attr]
+        return [better] if node.primitive.multiple_results else better
 
     def edited(self, node: Node, *operands: Array) -> Array | None:
-        name, inputs = _name(node), node.inputs
-        if name in ("min", "max"):
-            # JAX averages the two derivatives at a tie, which gives betaln(a, a) a wrong Hessian. Taking one side, the
-            # same for min and max, is right wherever the whole expression is smooth.
-            a, b = operands[::-1] if inputs[0] in self.program.constants else operands
-            return jnp.where((a < b) | (b != b), b, a) if name == "max" else jnp.where((a < b) | (a != a), a, b)
-        if self.fast and name in _FAST:
-            return _FAST[name](*operands)
+        name, inputs = name_of(self.program, node), node.inputs
+        if name == "lgamma":
+            return (positive_gammaln if self.is_positive(inputs[0]) else special.gammaln)(*operands)
+        if name == "digamma":
+            return special.digamma(*operands)
         if name == "logaddexp" and any(self.equals(one, 0) for one in inputs):
             return special.softplus(operands[self.equals(inputs[0], 0)])
         if name == "pow" and self.is_positive(inputs[1]) and inputs[1] in self.moving:
@@ -141,14 +130,14 @@ class _Editor:
             log = self.log1p(inputs[-1]) if "1p" in name else self.log(inputs[-1])
             if log is None or len(inputs) == 1:
                 return log
-            return operands[0] * jnp.where((operands[0] == 0) & jnp.isinf(log), 0.0, log)
+            return operands[0] * jnp.where((operands[0] == 0) & ~jnp.isfinite(log), 0.0, log)
         return None
 
     def equals(self, value: int, number: float) -> bool:
         return value in self.program.constants and bool(np.all(self.program.constants[value] == number))
 
     def made_by(self, value: int) -> tuple[str, tuple[int, ...]]:
-        node = self.makers.get(value)
+        node = self.program.makers.get(value)
         return ("", ()) if node is None else (node.name, node.inputs)
 
     def is_positive(self, value: int) -> bool:
@@ -162,27 +151,36 @@ class _Editor:
 
     def log(self, value: int) -> Array | None:
         """Its log by a shorter way, if there is one. log(y / eᵘ) is log y − u, whose derivatives cannot overflow."""
-        name, inputs = self.made_by(value)
+        return self.shaped(self.short_log(value), value)
+
+    def shaped(self, result: Array | None, value: int) -> Array | None:
+        """An operation may have broadcast what a shorter way leaves out."""
+        return None if result is None else jnp.broadcast_to(result, self.program.types[value].shape)
+
+    def any_log(self, value: int) -> Array:
+        return jnp.log(self.values[value]) if (log := self.log(value)) is None else log
+
+    def short_log(self, value: int) -> Array | None:
+        (name, inputs), of = self.made_by(value), self.any_log
         if value not in self.moving or not inputs:
             return None
-        of = lambda one: jnp.log(self.values[one]) if (log := self.log(one)) is None else log
         if name == "exp":
             return self.values[inputs[0]]
-        if name == "logistic":
-            return self.log_chances(inputs[0])[0]
+        if (chances := self.log_chances(value)) is not None:
+            return chances[0]
         if name == "sub" and self.equals(inputs[0], 1):
             return self.log_complement(inputs[1])
         if name in _RESHAPES:
-            return None if (log := self.log(inputs[0])) is None else self.makers[value](log)
+            return None if (log := self.log(inputs[0])) is None else self.program.makers[value](log)
         if name == "select_n":  # how jax.scipy.stats guards an argument
             is_simple = all(one not in self.moving or self.log(one) is not None for one in inputs[1:])
-            return self.makers[value](self.values[inputs[0]], *map(of, inputs[1:])) if is_simple else None
+            return self.program.makers[value](self.values[inputs[0]], *map(of, inputs[1:])) if is_simple else None
         if name in ("mul", "div"):
             is_simple = all(self.is_positive(one) or one not in self.moving for one in inputs)
             return (jnp.add if name == "mul" else jnp.subtract)(*map(of, inputs)) if is_simple else None
         if not self.is_positive(value):
             return None
-        powers: dict[str, Any] = {"square": 2, "sqrt": 0.5, "integer_pow": self.makers[value].params.get("y")}
+        powers: dict[str, Any] = {"square": 2, "sqrt": 0.5, "integer_pow": self.program.makers[value].params.get("y")}
         return of(inputs[0]) * (self.values[inputs[1]] if name == "pow" else powers[name])
 
     def log1p(self, value: int) -> Array | None:
@@ -192,22 +190,25 @@ class _Editor:
         return self.log_complement(inputs[0]) if name == "neg" else None
 
     def log_complement(self, value: int) -> Array | None:
-        """log(1 − p) where p is a logistic function, which would round to 1."""
+        """log(1 − p), where p would round to 1."""
         name, inputs = self.made_by(value)
         if name in _RESHAPES:
-            return None if (log := self.log_complement(inputs[0])) is None else self.makers[value](log)
-        return self.log_chances(inputs[0])[1] if name == "logistic" else None
+            return None if (log := self.log_complement(inputs[0])) is None else self.program.makers[value](log)
+        if name == "exp":
+            return special.log1mexp(self.values[inputs[0]])
+        return None if (chances := self.log_chances(value)) is None else self.shaped(chances[1], value)
 
-    def log_chances(self, logit: int) -> tuple[Array, Array]:
-        if logit not in self.chances:
-            self.chances[logit] = logistic_tails(self.values[logit])
-        return self.chances[logit]
-
-
-def _improved_body(closed: Any) -> Any:
-    body = flatten(closed)
-    better = improved(body, fast=False)
-    return closed if better is body else jax.make_jaxpr(better)(*closed.in_avals)
+    def log_chances(self, value: int) -> tuple[Array, Array] | None:
+        """log p and log(1 − p), if p is a logistic function, or a / (a + b) for positive a and b."""
+        name, inputs = self.made_by(value)
+        if value not in self.chances and name == "logistic":
+            self.chances[value] = logistic_tails(self.values[inputs[0]])
+        elif value not in self.chances and name == "div":
+            total, terms = self.made_by(inputs[1])
+            if total == "add" and inputs[0] in terms and all(map(self.is_positive, terms)):
+                other = terms[terms[0] == inputs[0]]
+                self.chances[value] = logistic_tails(self.any_log(inputs[0]) - self.any_log(other))
+        return self.chances.get(value)
 
 
 def linear_predictors(program: Program, vectors: list[int], columns: list[int]) -> tuple[Program, dict[int, int]]:

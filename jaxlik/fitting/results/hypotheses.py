@@ -103,7 +103,7 @@ def information_test(
         raise InputError("The information test needs a free parameter.")
     if method == "bootstrap":
         try:
-            plan = Resampler.of(results._batch, "parametric", replicates, seed)
+            plan = Resampler.of(results._solution, "parametric", replicates, seed)
         except InputError as error:
             raise InputError(f"{error} method='asymptotic' does not simulate.") from None
     elif size > _MOST_FOR_WHITE or results.default_kind != "sandwich":

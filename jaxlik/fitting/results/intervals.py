@@ -53,7 +53,10 @@ def confint(
         return results._out(wald_intervals(results, level, kind)[1][:, positions])
     if method == "profile":
         return results._out(_with_errors(results, Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
-    plan, chosen = Resampler.of(results._batch, kind, replicates, seed), lambda one: one.outcome.estimate[:, positions]
+    plan, chosen = (
+        Resampler.of(results._solution, kind, replicates, seed),
+        lambda one: one.outcome.estimate[:, positions],
+    )
     return results._out(_percentiles(results, plan, chosen, len(positions), level)[..., 1:])
 
 
@@ -113,7 +116,7 @@ def derive(
     check_choice("link", link, _LINKS)
     quantities, scale = Quantities.of_function(results._layout, function), _LINKS[link]
     if method == "bootstrap":
-        plan = Resampler.of(results._batch, kind, replicates, seed)
+        plan = Resampler.of(results._solution, kind, replicates, seed)
         estimate = results._gather(lambda maxima: quantities.at(maxima)[0], len(quantities))[:, :, None]
         rest = _percentiles(results, plan, lambda one: quantities.values(one.outcome.beta), len(quantities), level)
         found = np.concatenate([estimate, np.where(np.isnan(estimate), np.nan, rest)], axis=2)
@@ -181,7 +184,7 @@ def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = Non
     `kind` is "rows" or "clusters", drawn with replacement, which stay valid if the model is wrong; or "parametric",
     responses simulated from the fit. The default is "clusters" for a fit with `cluster`, and otherwise "rows".
     """
-    plan, size = Resampler.of(results._batch, kind, replicates, seed), results._layout.size
+    plan, size = Resampler.of(results._solution, kind, replicates, seed), results._layout.size
     found = results._gather(
         lambda maxima: plan.refit(maxima, lambda one: one.outcome.estimate), replicates, size, work=plan.work(size)
     )

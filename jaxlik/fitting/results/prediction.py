@@ -14,6 +14,7 @@ from jaxlik.fitting.evaluate import evaluate, in_data_order, on_new_data, unknow
 from jaxlik.fitting.results import queries
 from jaxlik.fitting.results.answers import Estimate
 from jaxlik.fitting.results.scales import entry_scale, response_scale, wald_by_column
+from jaxlik.fitting.support import require_declared_counts
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference import draws
 from jaxlik.inference.intervals import critical_value
@@ -35,7 +36,8 @@ class AskedRows:
     """The members, reading the rows of new data, or their own if `data` is None, for the queries that it `needs`."""
 
     def __init__(self, results: "Results", data: Any, *needs: Query) -> None:
-        results._solution.require_same_density()
+        if any(one.reads_tails for one in needs):
+            require_declared_counts(results._batch, results._outcome, reads_tails=True)
         self.results, self.batch, self.beta = results, results._batch, np.nan_to_num(results._outcome.beta)
         # (m, n or 1): members with no estimate, and rows with a level that the member lacks
         self.is_void = (results._outcome.status == Status.INVALID)[:, None]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 
 from jaxlik.engine import linalg
 from jaxlik.engine.arrays import padded, size_class
+from jaxlik.engine.runtime.compiled import compiled
 from jaxlik.engine.trace.program import Array, Program
 from jaxlik.errors import InputError, did_you_mean
 from jaxlik.fitting.layout import Layout
@@ -22,13 +22,13 @@ from jaxlik.model.links import Elementwise
 _LINKS: dict[Elementwise, Callable] = {LOG: jnp.log, LOGIT: jax.scipy.special.logit, IDENTITY: jnp.asarray}
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled
 def _with_slopes(program: Program, beta: Array, *constants: Array) -> tuple[Array, Array]:
     function = lambda beta: program(beta, *(one[0] for one in constants))[0].ravel()
     return jax.vmap(lambda beta: (function(beta), jax.jacfwd(function)(beta)))(beta)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled
 def _values(program: Program, beta: Array, *constants: Array) -> Array:
     return jax.vmap(lambda beta: program(beta, *(one[0] for one in constants))[0].ravel())(beta)
 
@@ -66,7 +66,7 @@ class Quantities:
                 values[where] = [_LINKS[scale](entry) for scale, entry in zip(every[where], entries)]
             return jnp.stack([values[j] for j in chosen])
 
-        return cls(label, scales, chosen.shape, chosen, *program_of(working, layout.size, label, None))
+        return cls(label, scales, chosen.shape, chosen, *program_of(working, layout.size, label))
 
     @classmethod
     def of_function(cls, layout: Layout, function: Callable[[dict], Any]) -> "Quantities":
@@ -86,7 +86,7 @@ class Quantities:
                 raise InputError(f"The function must return a number or an array, not {type(result).__name__}.")
             return jnp.asarray(result, float)
 
-        program, constants = program_of(value, layout.size, "The function", function)
+        program, constants = program_of(value, layout.size, "The function")
         shape, name = program.types[program.outputs[0]].shape, getattr(function, "__name__", "<lambda>")
         label = "the function" if name == "<lambda>" else name
         return cls(label, [IDENTITY] * int(np.prod(shape)), shape, None, program, constants)

@@ -16,10 +16,10 @@ from jaxlik.model.wrappers.part import REQUIRED, Values, complement, with_ends
 from jaxlik.model.wrappers.wrapper import Named
 
 
-def _query(name: str, body: Callable[..., Array], first: str | None, *functions: Function | None) -> Query:
-    """`body(first, values)`, with the arguments of `functions` after their first."""
-    names = [one for function in filter(None, functions) for one in list(arguments_of(function))[1:]]
-    return Query(Named(body, first, dict.fromkeys(names, REQUIRED), name), takes_response=False)
+def _query(name: str, body: Callable[..., Array], first: str | None, function: Function, density: Density) -> Query:
+    """`body(first, values)`, with the arguments of one of the density's functions after its first."""
+    arguments = dict.fromkeys(list(arguments_of(function))[1:], REQUIRED)
+    return Query(Named(body, first, arguments, name, density.functions), takes_response=False)
 
 
 def _need_tails(density: Density, purpose: str, other: str = "") -> None:
@@ -60,7 +60,7 @@ def _inverting(density: Density, name: str, body: Callable[..., Array], first: s
         )
         return body(distribution, *arguments[:-1])
 
-    return _query(name, at, first, density.logpdf)
+    return _query(name, at, first, density.logpdf, density)._replace(reads_tails=True)
 
 
 @lru_cache(maxsize=256)
@@ -75,7 +75,7 @@ def natural(name: str, link: Link, shape: Shape, is_link_scale: bool) -> Query:
         axes = len(shape) if isinstance(link, Elementwise) else 1
         return link.to_natural(one.reshape(*one.shape[: one.ndim - axes], -1), shape, jnp)
 
-    return Query(Named(value, None, {name: REQUIRED}, name), takes_response=False)
+    return Query(Named(value, None, {name: REQUIRED}, name, ()), takes_response=False)
 
 
 @lru_cache(maxsize=256)
@@ -90,7 +90,7 @@ def mean(density: Density) -> Query:
 def quantile(density: Density) -> Query:
     """Its leading argument is the probability."""
     if density.quantile is not None:
-        return Query(density.quantile, takes_response=False)
+        return Query(density.quantile, takes_response=False, reads_tails=isinstance(density.quantile, Named))
     _need_tails(density, "A quantile", "quantile")
     return _inverting(density, "quantile", numeric.quantile, "p")
 
@@ -104,11 +104,12 @@ def sample(density: Density) -> Query:
         )
     if (draw := density.sample) is not None:
         key = lambda bits: jax.random.key(bits if density.rowwise else bits[0], impl="threefry2x32")
-        return _query("sample", lambda bits, values: call(draw, values, key(bits)), "bits", draw)
+        return _query("sample", lambda bits, values: call(draw, values, key(bits)), "bits", draw, density)
     if density.quantile is None:
         _need_tails(density, "Simulation", "sample")
-    inverse = quantile(density).function
-    return _query("sample", lambda bits, values: call(inverse, values, (bits | 1) * 2.0**-53), "bits", inverse)
+    inverse = quantile(density)
+    at = lambda bits, values: call(inverse.function, values, (bits | 1) * 2.0**-53)
+    return _query("sample", at, "bits", inverse.function, density)._replace(reads_tails=inverse.reads_tails)
 
 
 @lru_cache(maxsize=256)
@@ -131,4 +132,4 @@ def placement(density: Density) -> Query:
         above = jnp.where(is_right, -jnp.inf, _tail(inner, end, values, is_upper=True))
         return jnp.stack([jnp.where(is_left, -jnp.inf, below), mass, above], axis=-1)
 
-    return _query("residual", parts, "y", density.logpdf)._replace(takes_response=True)
+    return _query("residual", parts, "y", density.logpdf, density)._replace(takes_response=True, reads_tails=True)

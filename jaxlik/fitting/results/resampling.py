@@ -24,6 +24,7 @@ from jaxlik.fitting.results.covariances import degrees, why_rows_are_tied
 from jaxlik.fitting.results.prediction import simulated
 from jaxlik.fitting.results.restricted import copies_of
 from jaxlik.fitting.solve import Solution, solve
+from jaxlik.fitting.support import require_declared_counts
 from jaxlik.inference import draws
 
 _KINDS = ("rows", "clusters", "parametric")
@@ -40,10 +41,10 @@ class Resampler:
     tried: int = 0
 
     @classmethod
-    def of(cls, batch: Batch, kind: str | None, replicates: int, seed: int) -> "Resampler":
+    def of(cls, solution: Solution, kind: str | None, replicates: int, seed: int) -> "Resampler":
         check_whole("replicates", replicates, 2)
         check_whole("seed", seed, 0)
-        dataset = batch.dataset
+        batch, dataset = solution.batch, solution.batch.dataset
         kind = ("rows" if dataset.cluster is None else "clusters") if kind is None else kind
         if kind not in _KINDS:
             raise InputError(f"There is no bootstrap {kind!r}. {did_you_mean(kind, _KINDS)}")
@@ -55,7 +56,8 @@ class Resampler:
                 )
             if dataset.frequency in dataset.over:
                 raise InputError("A frequency that differs by member cannot be simulated. Repeat the rows instead.")
-            queries.sample(batch.layout.model.density)
+            if queries.sample(batch.layout.model.density).reads_tails:
+                require_declared_counts(batch, solution.outcome, reads_tails=True)
         elif reason := why_rows_are_tied(batch):
             raise InputError(f"With {reason} the rows are a series, and cannot be resampled. Use the Wald intervals.")
         elif kind == "clusters" and dataset.cluster is None:

@@ -2,8 +2,8 @@
 
 import jax.numpy as jnp
 
-from jaxlik.engine.special import gammaln, log_rising_ratio
 from jaxlik.engine.special.elementary import log_and_excess
+from jaxlik.engine.special.gamma import log_rising_ratio, positive_gammaln
 from jaxlik.engine.special.incomplete import beta_tails, gamma_tails
 from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet
 from jaxlik.model.families.assembly import LOG, Option, Tails, density, family, mean_from_log
@@ -14,7 +14,7 @@ from jaxlik.model.model import Model
 
 def log_factorial(count: Array) -> Array:
     """Exactly 0 at 0, where a rounding error would swamp the log of a probability near 1."""
-    return jnp.where(count == 0, 0.0, gammaln(count + 1))
+    return jnp.where(count == 0, 0.0, positive_gammaln(count + 1))
 
 
 def poisson(formula: str, **options: Option) -> Model:

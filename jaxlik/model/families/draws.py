@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxlik.engine.special import gammaln
 from jaxlik.engine.special.elementary import log_and_excess
+from jaxlik.engine.special.gamma import positive_gammaln
 from jaxlik.engine.special.jets import Array, as_float
 from jaxlik.engine.special.vectorised import apart, logarithm, together
 from jaxlik.inference.draws import mixed
@@ -112,7 +112,8 @@ def _poisson_proposal(mean: Array, u: Array, v: Array) -> Array:
     edge = 0.5 - jnp.abs(u - 0.5)
     count = jnp.floor((2 * a / edge + b) * (u - 0.5) + mean + 0.43)
     height = logarithm(v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b))
-    return jnp.where((count >= 0) & (height <= count * jnp.log(mean) - mean - gammaln(count + 1)), count, -math.inf)
+    is_under = height <= count * jnp.log(mean) - mean - positive_gammaln(count + 1)
+    return jnp.where((count >= 0) & is_under, count, -math.inf)
 
 
 def binomial_count(key: Array, trials: Array, log_p: Array, log_q: Array) -> Array:

@@ -94,6 +94,7 @@ def beneath_censoring(model: Model, wrap: Callable[[Model], Model]) -> Model:
 @dataclass(frozen=True)
 class _Censored(Wrapper):
     roles: tuple[str, ...]
+    reads_tails = True
 
     def _columns(self, values: Values) -> dict[str, Array]:
         return {role: values[name] for role, name in zip(self.roles, self.added) if name in values}

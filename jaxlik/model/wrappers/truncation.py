@@ -76,6 +76,7 @@ class _Window(NamedTuple):
 @dataclass(frozen=True)
 class _Truncated(Wrapper):
     roles: tuple[str, ...]
+    reads_tails = True
 
     def _bounds(self, values: Values) -> tuple[Array | None, Array | None]:
         given = {role: values[name] for role, name in zip(self.roles, self.added)}

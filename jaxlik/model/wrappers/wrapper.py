@@ -1,7 +1,7 @@
 """From a wrapper's methods, which take a dict of values, to a `Density`, whose functions have named arguments."""
 
 import inspect
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -30,7 +30,17 @@ def need_model(model: Any, wrapper: str) -> None:
 class Named:
     """`body(first, values)`, or `body(values)` if `first` is None, as a function of named arguments."""
 
-    def __init__(self, body: Function, first: str | None, arguments: Arguments, name: str = "function") -> None:
+    def __init__(
+        self,
+        body: Function,
+        first: str | None,
+        arguments: Arguments,
+        name: str,
+        made_of: Iterable[Function],
+        wrapper: Any = None,
+    ) -> None:
+        self.made_of = tuple(made_of)  # every density's function that the body may call
+        self.wrapper = wrapper  # whose method it is
         self.body, self.first, self.__name__ = body, first and fresh(first, arguments), name
         kind: Any = inspect.Parameter.POSITIONAL_OR_KEYWORD
         parameters = [inspect.Parameter(self.first, kind)] if self.first else []
@@ -53,6 +63,7 @@ class Wrapper:
     parts: tuple[Part, ...]
     added: tuple[str, ...]  # the wrapper's own arguments, which come last
     domain: Support
+    reads_tails = False  # whether its log-density does
 
     @property
     def part(self) -> Part:
@@ -98,7 +109,7 @@ class Wrapper:
 
     def function(self, method: str) -> Function:
         """That method with named arguments. Equal wrappers give the identical function."""
-        return _function(self, method, tuple(getattr(part.density, method) for part in self.parts))
+        return _function(self, method, tuple(one for part in self.parts for one in part.density.functions))
 
     def functions(self, *, has_mean: bool = False, has_sample: bool = False) -> dict[str, Any]:
         """The keywords of `Density`, apart from `start`, that the parts make possible. Tails give all of them."""
@@ -127,7 +138,7 @@ class Rule(Named):
     """A wrapper's `method(*bound, y, values)` as a start or a test. Equal rules share compiled code."""
 
     def __init__(self, wrapper: Wrapper, method: str, arguments: Arguments, *bound: Any) -> None:
-        super().__init__(partial(getattr(wrapper, method), *bound), wrapper.part.response, arguments, method)
+        super().__init__(partial(getattr(wrapper, method), *bound), wrapper.part.response, arguments, method, ())
         # Wrappers are equal if their likelihoods are, whatever their parts' starts and tests.
         inner = tuple((part.trend, part.density.start, *part.density.requires.values()) for part in wrapper.parts)
         self.key = wrapper, method, bound, inner
@@ -140,10 +151,11 @@ class Rule(Named):
 
 
 @lru_cache(maxsize=1024)
-def _function(wrapper: Wrapper, method: str, _inner: Hashable) -> Function:
+def _function(wrapper: Wrapper, method: str, inner: tuple[Function, ...]) -> Function:
     first = {"mean": None, "quantile": "p", "sample": "key"}.get(method, wrapper.part.response)
     arguments = wrapper.arguments_of("logpdf") | dict.fromkeys(wrapper.added, REQUIRED)
-    return Named(getattr(wrapper, method), first, arguments, wrapper.name if method == "logpdf" else method)
+    name = wrapper.name if method == "logpdf" else method
+    return Named(getattr(wrapper, method), first, arguments, name, inner, wrapper)
 
 
 def _at_most_zero(log_probability: Array) -> Array:
