@@ -54,7 +54,7 @@ def written(function: Callable[..., Any], types: Sequence[RowType], name: str, *
         del closed
         jax.clear_caches()
         closed = _afresh(function, types, name)
-    is_lifted = [one.aval.dtype.kind in "biuf" and one.aval.ndim > 0 for one in closed.jaxpr.constvars]
+    is_lifted = [isinstance(one.aval.dtype, np.dtype) and one.aval.ndim > 0 for one in closed.jaxpr.constvars]
     key = identity(closed.jaxpr, [None if flag else one for one, flag in zip(closed.consts, is_lifted)])
     key = key._replace(objects=(*key.objects, may_round))
     with _lock:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlik.engine.trace.program import Node, Program, flatten, trace
 
+KNOWN = {"xlogy": jax.scipy.special.xlogy, "xlog1py": jax.scipy.special.xlog1py, "logaddexp": jax.numpy.logaddexp}
 _OF_SHAPES = ("shape", "sharding", "out_sharding", "broadcast_dimensions")
 
 
@@ -20,6 +21,13 @@ def _pattern(function: Callable[..., Any], arity: int) -> Program:
 def arguments_in(program: Program, value: int, function: Callable[..., Any], arity: int) -> list[int] | None:
     """If an elementwise function computes this value of the program, the values that it takes."""
     return _match(program, value, _pattern(function, arity))
+
+
+def name_of(program: Program, node: Node) -> str:
+    """The primitive's name, or that of the JAX function whose own derivative rule the node carries."""
+    if node.name != "custom_jvp_call" or len(node.inputs) != 2 or len(node.outputs) != 1:
+        return node.name
+    return next((x for x, one in KNOWN.items() if arguments_in(program, node.outputs[0], one, 2)), node.name)
 
 
 def _scalar(program: Program, value: int) -> int:
@@ -56,5 +64,7 @@ def _is_alike(model: Node, node: Node) -> bool:
         return False
     if model.name == "custom_jvp_call":
         body, pattern = (flatten(one.params["call_jaxpr"]) for one in (node, model))
-        return len(body.outputs) == 1 and _match(body, body.outputs[0], pattern) == list(body.inputs)
+        casts = {x: one.inputs[0] for x, one in body.makers.items() if one.name == "convert_element_type"}
+        found = _match(body, body.outputs[0], pattern) or ()
+        return len(body.outputs) == 1 and tuple(casts.get(one, one) for one in found) == body.inputs
     return all(key in (*_OF_SHAPES, "weak_type") or node.params[key] == one for key, one in model.params.items())

@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxlik.engine import special
-from jaxlik.engine.trace.patterns import arguments_in
+from jaxlik.engine.trace.patterns import KNOWN, arguments_in, name_of
 from jaxlik.engine.trace.program import Array, Node, Program, trace
 
 Push = Callable[..., Any]  # (function, point, changes) to the change in its results
@@ -43,7 +43,10 @@ _INCOMPLETE: dict[str, Callable[..., Array]] = {
 
 def repaired(program: Program, push: Push | None = None) -> Program:
     """Within a derivative rule, `push` is the way that was chosen to take reverse rules forwards."""
-    if not program.operations & {"min", "max", "lgamma", "custom_vjp_call", *_INCOMPLETE}:
+    takes_whole = lambda node: any(jnp.issubdtype(program.types[i].dtype, np.integer) for i in node.inputs)
+    # The rule of `xlogy(1, y)`, which stats.gumbel_r calls, fails on the whole number.
+    uncast = {node.outputs for node in program.nodes if takes_whole(node) and name_of(program, node) in KNOWN}
+    if not (uncast or program.operations & {"min", "max", "lgamma", "custom_vjp_call", *_INCOMPLETE}):
         return program
     program = _with_betaln(program)
 
@@ -51,6 +54,8 @@ def repaired(program: Program, push: Push | None = None) -> Program:
         if node.name == "custom_vjp_call":
             types = [program.types[i] for i in node.inputs]
             return (_with_rule(node, push, push) if push else _with_forward_rule(node, types))(*operands)
+        if node.outputs in uncast:
+            return [KNOWN[name_of(program, node)](*(jnp.asarray(one, float) for one in operands))]
         if node.name in _INCOMPLETE:
             return _INCOMPLETE[node.name](*operands)
         if node.name in ("min", "max") and program.types[node.outputs[0]].dtype == np.float64:

@@ -16,12 +16,11 @@ from jaxlik.engine.special.elementary import logistic_tails
 from jaxlik.engine.special.gamma import positive_gammaln
 from jaxlik.engine.special.jets import polynomial
 from jaxlik.engine.special.vectorised import logarithm
-from jaxlik.engine.trace.patterns import arguments_in
+from jaxlik.engine.trace.patterns import name_of
 from jaxlik.engine.trace.program import Array, Node, Program, narrow, trace
 
 _RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim", "copy")
 _EDITED = {"log", "log1p", "pow", "lgamma", "digamma"}
-_KNOWN = {"xlogy": jax.scipy.special.xlogy, "xlog1py": jax.scipy.special.xlog1py, "logaddexp": jnp.logaddexp}
 
 
 def improved(program: Program, parameters: int | None = None) -> Program:
@@ -82,13 +81,6 @@ def without_data_terms(program: Program, parameters: int) -> Program:
     types, constants = [*program.types, program.types[program.outputs[0]]], {**program.constants, zero: np.zeros(())}
     edited = Program(program.inputs, program.outputs, tuple(nodes[::-1]), constants, types)
     return edited.cut(program.inputs, program.outputs)
-
-
-def name_of(program: Program, node: Node) -> str:
-    """The primitive's name, or that of the JAX function whose own derivative rule the node carries."""
-    if node.name != "custom_jvp_call" or len(node.inputs) != 2 or len(node.outputs) != 1:
-        return node.name
-    return next((x for x, one in _KNOWN.items() if arguments_in(program, node.outputs[0], one, 2)), node.name)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxlik.engine.trace.program import Node, Program
-from jaxlik.engine.trace.rewrite import name_of
+from jaxlik.engine.trace.patterns import name_of
 
 _PIECEWISE = {"abs", "sign", "min", "max", "clamp", "floor", "ceil", "round", "rem", "sort", "top_k"}
 _PIECEWISE |= {"reduce_max", "reduce_min", "cummax", "cummin", "argmax", "argmin", "reduce_window_max"}
