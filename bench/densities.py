@@ -33,7 +33,7 @@ DENSITIES = {
     ),
     "beta": (
         lambda y, eta, a: stats.beta.logpdf(y, a * expit(eta), a * expit(-eta)),
-        lambda eta: RNG.beta(8 * chance(eta), 8 * chance(-eta)),
+        lambda eta: RNG.beta(8 * chance(eta), 8 * chance(-eta)).clip(1e-9, 1 - 1e-9),
     ),
     "bernoulli": (lambda y, eta: stats.bernoulli.logpmf(y, expit(eta)), lambda eta: RNG.binomial(1, chance(eta))),
     "binomial": (

@@ -48,7 +48,7 @@ def flags(traced: Traced, compares: bool) -> Program:
 @lru_cache(maxsize=256)
 def _is_guarded(traced: Traced) -> bool:
     """Whether a switch reads an edited value, so that a single row's overflow can decide it."""
-    return has_switch(traced.program, traced.edits[1])
+    return has_switch(traced.program, traced.edits[1], traced.program.inputs)
 
 
 def _by_row(terms: Terms) -> Array:

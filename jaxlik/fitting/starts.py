@@ -264,6 +264,37 @@ class Starts:
         for centre, spread in [*product(centres, spreads), *others]:
             local = {slot: _generic(slot, centre, spread.get(slot.name, one))[:, None] for slot in unset}
             yield self._theta({slot.name: x[:, :, :1] if slot.is_product else x for slot, x in local.items()})
+        yield from self._regressions(unset, positives)
+
+    def _regressions(self, unset: list[_Slot], positives: list[str]) -> Iterator[Array]:
+        """The first real with a formula at the least-squares fit of the response, with the first positive at the
+        residuals' spread; and at that of its log, or of its logit."""
+        xp, widths = self._xp, [len(one) for one in self.recipe.reading.sample(self._inputs).designs]
+        slots = [x for x in unset if x.design is not None and widths[x.design] > 1 and (x.is_product or not x.shape)]
+        if not slots or (y := self._column(self.recipe.reading.response)).ndim > 2:
+            return
+        slot, y, one = slots[0], y.astype(float, copy=False), xp.ones(self._sources)
+        others = [x for x in unset if x is not slot and not x.is_product]
+
+        def beside(fitted: Array, spread: Array) -> Array:
+            spreads = dict.fromkeys([name for name in positives if name != slot.name][:1], spread)
+            local = {x.name: _generic(x, 0 * one, spreads.get(x.name, 4 * one))[:, None] for x in others}
+            return put(self._theta(local), np.s_[:, slot.start : slot.stop], fitted)
+
+        if not any(slot.link.saturates(slot.shape)):
+            fitted = self._fit(slot.name, y)
+            squares = xp.einsum("mr,mr->m", y, y) if xp is np else (y * y).sum(axis=1)
+            # The design is orthonormal, so what it explains is the squared length of the coefficients.
+            spread = xp.sqrt(abs(squares / y.shape[1] - (fitted * fitted).sum(axis=1)))
+            yield from (beside(fitted, share * spread) for share in (1.0, 0.6)[: 1 + bool(positives)])
+        if xp is not np or (y[:, :64] >= 0).all(axis=1).any():
+            narrow = y.astype(np.float32)
+            is_share, mean = (narrow.max(axis=1) <= 1)[:, None], narrow.mean(axis=1, keepdims=True)
+            odds = (narrow + mean / 8) / (1 + is_share * (np.float32(0.125) - mean / 8 - narrow))
+            fitted = self._fit(slot.name, (logs := xp.log(odds)).astype(float))
+            level = xp.log(mean / (1 - is_share * mean)) - logs.mean(axis=1, keepdims=True)
+            fitted += self._fit(slot.name, level.astype(float), net_of_offset=False)
+            yield from (beside(fitted, size * one) for size in (1.0, 5.0)[: 1 + bool(positives)])
 
     def _with_init(self, theta: Array, source: Array) -> Array:
         """Each member's θ, (m, P), with the user's starts in place."""

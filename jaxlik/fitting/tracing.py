@@ -174,6 +174,7 @@ def _framed(function: Program, frame: _Frame) -> Traced:
     kept = [x for name, x in zip(order, program.inputs) if name not in idle or name not in constants | columns]
 
     of_name = dict(zip(function.inputs, arguments))
+    among = lambda names: [value for value, name in of_name.items() if name in names]
     indices = None if frame.is_ours else index_inputs(function)
     return Traced(
         program.cut(kept, program.outputs),
@@ -186,7 +187,7 @@ def _framed(function: Program, frame: _Frame) -> Traced:
         frozenset(idle & free.keys()),
         frame.is_ours,
         None if indices is None else tuple(name for value, name in of_name.items() if value in indices),
-        not frame.is_ours and has_switch(function, (value for value, name in of_name.items() if name in free)),
+        not frame.is_ours and has_switch(function, among(free), among(columns)),
     )
 
 

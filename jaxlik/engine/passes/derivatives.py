@@ -12,7 +12,7 @@ import numpy as np
 from jaxlik.engine.passes.likelihood import Block, Likelihood, Tile
 from jaxlik.engine.special.vectorised import apart, read_only
 from jaxlik.engine.trace.program import Array, Program, trace
-from jaxlik.engine.trace.rewrite import quickened, without_data_terms
+from jaxlik.engine.trace.rewrite import quickened, without_data_terms, without_mirrors
 
 # Up to this many local values, each second derivative is its own forward-mode expression.
 MOST_FORWARD = 6
@@ -46,7 +46,7 @@ def local_derivatives(likelihood: Likelihood) -> Program:
 @lru_cache(maxsize=256)
 def pilot_derivatives(likelihood: Likelihood) -> Program:
     """The same with a value that is right only up to a constant."""
-    return without_data_terms(local_derivatives(likelihood), len(likelihood.locals))
+    return without_data_terms(without_mirrors(local_derivatives(likelihood)), len(likelihood.locals))
 
 
 @lru_cache(maxsize=256)

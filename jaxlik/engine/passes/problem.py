@@ -77,7 +77,13 @@ def _narrowed(terms: Terms) -> Terms:
 
 
 def _float32_values(terms: Terms, thetas: Array) -> Array:
-    """A kernel: (m, C) sums of log-densities, in float32 and up to a constant, at (m, C, P) coordinates."""
+    """A kernel: (m, C) sums of log-densities, in float32 and up to a constant, at (m, C, P) coordinates.
+
+    They only rank crude guesses, so a share of the rows will do.
+    """
+    step = min(max(terms.shape[1] // 96, 1), 7) | 1
+    some = terms.tile.along_rows(lambda axis, array: jax.lax.slice_in_dim(array, 0, None, step, axis))
+    terms = replace(terms, tile=some._replace(count=some.count * step))
     thetas = jnp.broadcast_to(thetas, (len(terms.theta), *thetas.shape[1:]))
     at = lambda theta: tile_sums(Order.VALUE, _narrowed(replace(terms, theta=theta)))[:, 0]
     return jax.lax.map(at, jnp.swapaxes(thetas, 0, 1)).T.astype(np.float64)

@@ -16,6 +16,7 @@ from jaxlik.engine.special.elementary import BERNOULLI, HALF_LOG_2PI, log_and_ex
 from jaxlik.engine.special.jets import Array, Jet, as_float, from_jet, polynomial
 
 SHIFT = 8.0
+MIRRORED = 3e-308  # 0 in effect, in a form that a program can be searched for
 # sin(πr) / πr and cos(πr) as series in r², for |r| ≤ ½. A CPU would compute the functions one number at a time.
 _SINE = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(10)]
 _COSINE = [(-(math.pi**2)) ** k / math.factorial(2 * k) for k in range(11)]
@@ -78,7 +79,7 @@ class _Mirrored(NamedTuple):
 
     @classmethod
     def of(cls, x: Array) -> "_Mirrored":
-        is_negative, rest = x <= 0, x - jnp.floor(x + 0.5)
+        is_negative, rest = x <= MIRRORED, x - jnp.floor(x + 0.5)
         z, sine = jnp.where(is_negative, 1 - x, x), rest * polynomial(rest * rest, _SINE)
         inverse = jnp.where(is_negative, 1 / jnp.where(is_negative, sine, 1.0), 0.0)
         cotangent = jnp.where(is_negative, polynomial(rest * rest, _COSINE) * inverse, 0.0)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,14 @@ from jax import lax
 
 from jaxlik.engine import special
 from jaxlik.engine.special.elementary import logistic_tails
-from jaxlik.engine.special.gamma import positive_gammaln
+from jaxlik.engine.special.gamma import MIRRORED, positive_gammaln
 from jaxlik.engine.special.jets import polynomial
 from jaxlik.engine.special.vectorised import logarithm
 from jaxlik.engine.trace.patterns import name_of
 from jaxlik.engine.trace.program import Array, Node, Program, narrow, trace
 
 _RESHAPES = ("reshape", "squeeze", "slice", "broadcast_in_dim", "copy")
-_EDITED = {"log", "log1p", "pow", "lgamma", "digamma"}
+_EDITED = {"log", "log1p", "pow", "lgamma", "digamma", "rem"}
 
 
 def improved(program: Program, parameters: int | None = None) -> Program:
@@ -83,6 +83,17 @@ def without_data_terms(program: Program, parameters: int) -> Program:
     return edited.cut(program.inputs, program.outputs)
 
 
+def without_mirrors(program: Program) -> Program:
+    """With the gamma functions right only above 0, which halves their work. That will do to approach a maximum."""
+    marks = {
+        i for i, one in program.constants.items() if np.shape(one) == () and one.dtype == float and one == MIRRORED
+    }
+    tests = {node.outputs[0] for node in program.nodes if node.name == "le" and node.inputs[1] in marks}
+    never = {i: np.zeros(program.types[i].shape, bool) for i in tests}
+    nodes = tuple(node for node in program.nodes if tests.isdisjoint(node.outputs))
+    return replace(program, nodes=nodes, constants={**program.constants, **never})
+
+
 @dataclass
 class _Editor:
     """Runs a program's nodes in order, some of them in a better form. Integers stand for the program's values."""
@@ -113,6 +124,10 @@ class _Editor:
             return special.digamma(*operands)
         if name == "logaddexp" and any(self.equals(one, 0) for one in inputs):
             return special.softplus(operands[self.equals(inputs[0], 0)])
+        if name == "logaddexp":
+            return jnp.where((operands[0] == np.inf) & (operands[1] == np.inf), np.inf, special.log_add(*operands))
+        if name == "rem" and self.equals(inputs[1], 1):  # how jax.scipy.stats tests for a whole number
+            return operands[0] - jnp.where(operands[0] < 0, jnp.ceil(operands[0]), jnp.floor(operands[0]))
         if name == "pow" and self.is_positive(inputs[1]) and inputs[1] in self.moving:
             log = self.log(inputs[0])
             # The base may be 0, where the power and its derivatives are 0.
@@ -133,13 +148,13 @@ class _Editor:
         return ("", ()) if node is None else (node.name, node.inputs)
 
     def is_positive(self, value: int) -> bool:
-        """Whether it is built from exponentials and positive constants alone, so that its log needs no log."""
+        """Whether it is built from exponentials and positive constants alone."""
         name, inputs = self.made_by(value)
         if value in self.program.constants:
             return bool(np.all(self.program.constants[value] > 0))
         if name in ("pow", "integer_pow", "square", "sqrt", *_RESHAPES):
             return self.is_positive(inputs[0])
-        return name == "exp" or (name in ("mul", "div") and all(map(self.is_positive, inputs)))
+        return name in ("exp", "logistic") or (name in ("mul", "div", "add") and all(map(self.is_positive, inputs)))
 
     def log(self, value: int) -> Array | None:
         """Its log by a shorter way, if there is one. log(y / eᵘ) is log y − u, whose derivatives cannot overflow."""
@@ -170,7 +185,7 @@ class _Editor:
         if name in ("mul", "div"):
             is_simple = all(self.is_positive(one) or one not in self.moving for one in inputs)
             return (jnp.add if name == "mul" else jnp.subtract)(*map(of, inputs)) if is_simple else None
-        if not self.is_positive(value):
+        if name == "add" or not self.is_positive(value):
             return None
         powers: dict[str, Any] = {"square": 2, "sqrt": 0.5, "integer_pow": self.program.makers[value].params.get("y")}
         return of(inputs[0]) * (self.values[inputs[1]] if name == "pow" else powers[name])
