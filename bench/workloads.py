@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,7 +68,7 @@ def single(rows=1_000_000, width=20):
         lambda chunk: plain((x, y), np.zeros((1, width)), np.ones((1, width)), chunk),
         (1,),
         lambda _: _logit(x, y),
-        {"glum": lambda: peers.glum_logistic(x, y)},
+        {"glum": lambda: peers.glum_logistic(x, y)} if find_spec("glum") else {},
         inputs=(*table.values(),),
     )
 

@@ -60,13 +60,17 @@ def _counts(terms: Terms) -> Array:
     return _by_row(terms).sum(axis=1)
 
 
+def _sampled_counts(terms: Terms) -> Array:
+    return _counts(terms.sampled(256))
+
+
 def _findings(is_sample: bool, problem: Problem, phi: Array, status: Array) -> tuple[Array, Array]:
     if is_sample:
         most = min(max(_SAMPLE // problem.rows.tiling.rows, 1), len(problem))
         index = namespace(phi).arange(most) * (len(problem) // most)
         problem = replace(problem.take(index), rows=problem.rows.first(), has_stragglers=True)
         phi, status = members_of((phi, status), index)
-    counts = problem.total(_counts, phi)
+    counts = problem.total(_sampled_counts if is_sample else _counts, phi)
     return counts[:, 0] > 0, ((counts[:, 1] > 0) & (status == Status.CONVERGED)).any()
 
 

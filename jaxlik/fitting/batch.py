@@ -18,6 +18,7 @@ from jaxlik.errors import InputError
 from jaxlik.fitting.layout import Layout
 
 _LARGE = 2**18  # members × rows, and more for each 10 parameters
+_SMALL = 2**13
 _MANY_PARAMETERS = 1000
 _MOST_FOR_MATRICES = 5000
 
@@ -102,6 +103,11 @@ class Batch:
     def is_large(self) -> bool:
         work = max(self.layout.size // 10, self._loop_work, 1)
         return int(self.lengths.sum()) * self.effort.starts * work >= _LARGE
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether a pass costs little more than calling it does."""
+        return int(self.lengths.sum()) < _SMALL and not self.is_large
 
     @property
     def has_kinks(self) -> bool:

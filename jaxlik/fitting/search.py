@@ -44,7 +44,7 @@ def find(tiled: TiledData, batch: Batch, source: np.ndarray) -> tuple[Problem, C
     elif search.may_shorten:
         search = _with_full_model(search, tiled, batch, source)
     found, has_failed = backend.run(_first, search)
-    has_other_starts = batch.start is not None or layout.model.density.start is not None or problem.is_large
+    has_other_starts = batch.start is not None or layout.model.density.start is not None or not tiled.batch.is_small
     if has_other_starts and len(index := np.flatnonzero(has_failed.read())):
         index = backend.padded(index)
         part = replace(batch, redrawn=None).take(index)
@@ -79,13 +79,14 @@ def _with_full_model(search: "Search", tiled: TiledData, batch: Batch, source: n
     return replace(search, full=Search.of(tiled, full, sources)[0], owner=np.searchsorted(sources, source))
 
 
-@record(static="order intercepts may_shorten")
+@record(static="order intercepts may_shorten is_small")
 class Search:
     problem: Problem
     candidates: Array  # (C, m, P) starts, of which the best is used
     order: Order
     intercepts: tuple[int, ...]  # their positions
     may_shorten: bool
+    is_small: bool
     noise: Array = None  # (starts, P), to climb from random points around the start too
     sizes: Array = None  # (m, 1) n, for that
     full: "Search | None" = None  # of the models that hold all the members' coordinates
@@ -101,7 +102,7 @@ class Search:
             starts = Starts.of(tiled, batch, by_rule=True, generic=False) if may_shorten else GivenStart(batch.start)
         problem, coordinates, candidates = tiled.pose(batch, source, starts)
         intercepts = tuple(x.start for x in layout.likelihood.locals if layout.names[x.start].endswith(".Intercept"))
-        search = cls(problem, candidates, order_of(batch), intercepts, may_shorten)
+        search = cls(problem, candidates, order_of(batch), intercepts, may_shorten, tiled.batch.is_small)
         if copies > 1:
             noise = np.random.default_rng(seed).normal(size=(copies, layout.size)) * (np.arange(copies) > 0)[:, None]
             search = replace(search, noise=noise, sizes=tiled.inputs.sizes[source, None])
@@ -121,13 +122,10 @@ class Search:
 
     def start(self) -> Array:
         """(m, P): the best of the candidates."""
-        xp, judge = (
-            namespace(self.candidates),
-            (self._thinned or self.problem).pilot if self.may_shorten else self.problem,
-        )
+        xp, judge = namespace(self.candidates), self._thinned or self.problem
         if len(self.candidates) == 1:
             return self.candidates[0]
-        if judge.in_float32:
+        if self.may_shorten and not self.is_small and judge.can_narrow:
             values = judge.float32_values(self.candidates)
         else:
             value = lambda sums: xp.where(steps.is_finite(sums), sums.value, np.nan)

@@ -50,6 +50,7 @@ class _Recipe(NamedTuple):
     shapes: tuple[tuple[str, Shape], ...]
     picks: int | None  # how many rows of each source to look at; None for all, as they are
     unset: tuple[str, ...] | None  # the parameters that get generic guesses, if those are wanted
+    regresses: bool  # whether those include least-squares fits, which save passes
 
 
 def _picker(part: Part, size: int | None) -> Callable[[Array], Array]:
@@ -119,6 +120,7 @@ class Starts:
             tuple((name, one.shape) for name, one in declared.items()),
             None if not model.density.rowwise or (is_even and part.longest <= _SAMPLE) else picks,
             unset if generic or rule is None else None,
+            not tiled.batch.is_small,
         )
         fixed = {name: one.argument() for name, one in model.fixed.items() if rule and name in arguments_of(rule)}
         starts = cls(recipe, tiled.inputs, tiled.whitening, fixed, dict(batch.init))
@@ -264,7 +266,8 @@ class Starts:
         for centre, spread in [*product(centres, spreads), *others]:
             local = {slot: _generic(slot, centre, spread.get(slot.name, one))[:, None] for slot in unset}
             yield self._theta({slot.name: x[:, :, :1] if slot.is_product else x for slot, x in local.items()})
-        yield from self._regressions(unset, positives)
+        if self.recipe.regresses:
+            yield from self._regressions(unset, positives)
 
     def _regressions(self, unset: list[_Slot], positives: list[str]) -> Iterator[Array]:
         """The first real with a formula at the least-squares fit of the response, with the first positive at the

@@ -5,8 +5,9 @@ import linecache
 import sysconfig
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,9 @@ NEEDS_VALUES = (
 )
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), JAX, JAXLIK)
 _OF_ONE_TYPE = ("add", "sub", "mul", "div", "rem", "min", "max", "lt", "le", "gt", "ge", "eq", "ne")
+_REUSED = ("scan", "while", "cond", "remat2")
 _MOST_KEPT = 256
+_marked: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 _programs: OrderedDict[Identity, Program] = OrderedDict()
 _lock, _counter, _context = threading.Lock(), itertools.count(1), jax.make_user_context(0)
 
@@ -88,20 +91,24 @@ def _afresh(function: Callable[..., Any], types: Sequence[RowType], name: str) -
     A second trace shows whether it did. If so, a new context makes it trace everything again.
     """
     closed = _traced(function, types, name)
-    if not (marks := set(_marks(closed.jaxpr))) or marks.isdisjoint(_marks(_traced(function, types, name).jaxpr)):
+    if not (marks := _marks(closed.jaxpr)) or marks.isdisjoint(_marks(_traced(function, types, name).jaxpr)):
         return closed
     with _context(next(_counter)):
         return _traced(function, types, name)
 
 
-def _marks(jaxpr: Any) -> Iterator[Any]:
-    """A variable of each inner function that may be the user's."""
-    for equation in jaxpr.eqns:
-        is_call = equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call")
-        for inner in (one for one in jaxprs_in_params(equation.params) if not is_from(one, JAXLIK)):
-            if equation.primitive.name in ("scan", "while", "cond", "remat2") or (is_call and not is_librarys(inner)):
-                yield from inner.eqns[-1].outvars[:1] if inner.eqns else [inner]
-            yield from _marks(inner)
+def _marks(jaxpr: Any) -> set[int]:
+    """Of each inner function that may be the user's, the identity of something that is new each time it is traced."""
+    if jaxpr not in _marked:
+        marks = set()
+        for equation in jaxpr.eqns:
+            is_call = equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call")
+            for inner in (one for one in jaxprs_in_params(equation.params) if not is_from(one, JAXLIK)):
+                if equation.primitive.name in _REUSED or (is_call and not is_librarys(inner)):
+                    marks.add(id([inner, *(one for step in inner.eqns for one in step.outvars)][-1]))
+                marks |= _marks(inner)
+        _marked[jaxpr] = marks
+    return _marked[jaxpr]
 
 
 def _traced(function: Callable[..., Any], types: Sequence[RowType], name: str) -> Any:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any, Literal
 
@@ -131,6 +131,10 @@ def call(function: Function, values: Mapping[str, Any], *leading: Any) -> Any:
 
 def is_built_in(function: Any) -> bool:
     """Whether it is all jaxlik's own code, which reads nothing that can change."""
-    if (parts := getattr(function, "made_of", None)) is not None:
-        return all(map(is_built_in, parts))
-    return (getattr(getattr(function, "func", function), "__module__", None) or "").startswith("jaxlik.model.families.")
+    if isinstance(function, partial) and all(isinstance(x, str) for x in (*function.args, *function.keywords.values())):
+        return is_built_in(function.func)
+    # `functools.wraps` copies a function's attributes, but neither its globals nor its type.
+    home = function.__globals__.get("__name__") if isinstance(function, FunctionType) else type(function).__module__
+    if home == "jaxlik.model.wrappers.wrapper":
+        return all(map(is_built_in, function.made_of))
+    return str(home).startswith("jaxlik.model.families.")

@@ -1,7 +1,7 @@
 """Each row's log-density and its derivatives, on one tile. Everything here runs under `jit`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement
 
@@ -112,6 +112,14 @@ class Terms:
     @property
     def shape(self) -> tuple[int, int]:
         return self.theta.shape[0], self.tile.count.shape[1]
+
+    def sampled(self, rows: int) -> "Terms":
+        """Evenly spaced rows, at least this many, each counted for those that are left out."""
+        step = (
+            max(self.shape[1] // rows - 1, 0) | 1 if self.likelihood.rowwise else 1
+        )  # odd, since rows often alternate
+        some = self.tile.along_rows(lambda axis, array: jax.lax.slice_in_dim(array, 0, None, step, axis))
+        return replace(self, tile=some._replace(count=some.count * step))
 
     def predictor(self, design: int | None, coordinates: Array) -> Array:
         """(m, p) coordinates to (m, T) values, or (m, 1) without a design."""

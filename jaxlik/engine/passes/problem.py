@@ -81,9 +81,7 @@ def _float32_values(terms: Terms, thetas: Array) -> Array:
 
     They only rank crude guesses, so a share of the rows will do.
     """
-    step = min(max(terms.shape[1] // 96, 1), 7) | 1
-    some = terms.tile.along_rows(lambda axis, array: jax.lax.slice_in_dim(array, 0, None, step, axis))
-    terms = replace(terms, tile=some._replace(count=some.count * step))
+    terms = terms.sampled(max(terms.shape[1] // 8, 80))
     thetas = jnp.broadcast_to(thetas, (len(terms.theta), *thetas.shape[1:]))
     at = lambda theta: tile_sums(Order.VALUE, _narrowed(replace(terms, theta=theta)))[:, 0]
     return jax.lax.map(at, jnp.swapaxes(thetas, 0, 1)).T.astype(np.float64)
@@ -129,10 +127,12 @@ class Problem:
     @cached_property
     def pilot(self) -> "Problem":
         """The same problem in float32, where that is worth compiling. It can only lead the way to a maximum."""
-        is_worthwhile = self.is_large and is_forward(self.likelihood) and not self.rows.is_streamed
-        return (
-            replace(self, in_float32=True) if is_worthwhile and local_derivatives(self.likelihood).can_narrow else self
-        )
+        return replace(self, in_float32=True) if self.is_large and self.can_narrow else self
+
+    @property
+    def can_narrow(self) -> bool:
+        likelihood = self.likelihood
+        return is_forward(likelihood) and not self.rows.is_streamed and local_derivatives(likelihood).can_narrow
 
     def blank(self, order: Order) -> Sums:
         """Zeros in the shape of `sums`."""

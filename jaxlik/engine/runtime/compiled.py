@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 MOST_PASSES = 128  # a few megabytes each
-MOST_PROGRAMS = 192
+MOST_PROGRAMS = 256
 
 
 def bound_jit(function: Callable[..., Any], *static: Any, options: dict[str, Any] | None = None) -> Any:

@@ -25,9 +25,9 @@ def has_switch(program: Program, sources: Iterable[int], data: Iterable[int] = (
         return isinstance(constant := program.constants.get(value), np.ndarray) and not np.isfinite(constant).any()
 
     def is_switch(node: Node) -> bool:
-        if node.name in ("eq", "ne") and node.outputs[0] in by_row:
-            if node.inputs[1] in program.constants and not is_void(node.inputs[1]):
-                return False
+        is_equality = node.name in ("eq", "ne") and node.outputs[0] in by_row
+        if is_equality and node.inputs[1] in program.constants and not is_void(node.inputs[1]):
+            return False
         if node.name in _PIECEWISE or (node.name in _COMPARISONS and node.outputs[0] in steering - edges):
             return True
         bodies = node.users_bodies if name_of(program, node) == node.name else ()
