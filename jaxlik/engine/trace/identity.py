@@ -57,6 +57,7 @@ def identity(jaxpr: Any, constants: Sequence[Any], orders: int = 2) -> Identity:
     numbers = {var: number for number, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     text: list[Any] = [(var.aval.shape, var.aval.dtype) for var in numbers]
     objects: list[Hashable] = []
+    entered: list[FunctionType] = []
 
     def atom(one: Any) -> Any:
         return (np.asarray(one.val).tobytes(), one.aval.dtype.char) if isinstance(one, Literal) else numbers[one]
@@ -72,10 +73,14 @@ def identity(jaxpr: Any, constants: Sequence[Any], orders: int = 2) -> Identity:
             digest, inner = _nested(value, orders)
             objects.extend(inner)
             return digest
-        if isinstance(value, FunctionType):  # a callback, which is often a new lambda for each trace
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            objects.extend([value.__code__, Same(value.__globals__), fingerprint([cells, value.__defaults__])])
-            return value.__qualname__, value.__code__.co_code
+        if isinstance(value, FunctionType) and value not in entered:  # a callback, often a new lambda for each trace
+            entered.append(value)
+            held = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
+            can_change = lambda one: isinstance(one, list | np.ndarray | jax.core.Tracer)
+            objects.extend([value.__code__, Same(value.__globals__), *map(Same, filter(can_change, held))])
+            return value.__qualname__, value.__code__.co_code, [describe(x) for x in held if not can_change(x)]
+        if isinstance(value, FunctionType):
+            return entered.index(value)
         if dataclasses.is_dataclass(value) and callable(value):
             return [describe(getattr(value, one.name)) for one in dataclasses.fields(value)]
         try:
