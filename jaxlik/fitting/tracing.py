@@ -109,14 +109,14 @@ def traced(
     )
     types = {one.name: (one.argument_shape(whole), _FLOAT) for one in parameters}
     types |= {name: (whole + shape, dtype) for name, (shape, dtype) in spec.columns}
-    first = (types[model.response],) if query.takes_response else ()
+    first: tuple[RowType, ...] = (types[model.response],) if query.takes_response else ()
     first += tuple((whole + shape, dtype) for shape, dtype in query.leading)
     wanted = list(arguments_of(function))[len(first) :]
     fixed = {name: model.fixed[name].argument() for name in wanted if name in model.fixed}
     fixed |= {name: int(one) for name, one in fixed.items() if isinstance(one, np.integer)}  # int8 would overflow
     is_logpdf, is_draw = function is model.density.logpdf, any(dtype.kind == "i" for _, dtype in query.leading)
 
-    def usage(passed: Mapping[str, RowType]) -> Usage:
+    def usage(passed: dict[str, RowType]) -> Usage:
         named = tuple((name, (types | passed)[name]) for name in wanted if name in types or name in passed)
         static = {name: one for name, one in fixed.items() if name not in passed}
         return Usage(function, first, named, static, whole if is_logpdf else None, model.name, is_draw)

@@ -39,7 +39,7 @@ _lock, _counter, _context = threading.Lock(), itertools.count(1), jax.make_user_
 class Written(NamedTuple):
     """Equal traces give the identical program. It takes `arrays`, those that the function read from outside, first."""
 
-    program: Program
+    program: Any  # None, once unpickled in another process, until it is traced again
     arrays: tuple[np.ndarray, ...]
     digest: bytes
 

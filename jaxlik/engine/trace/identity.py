@@ -60,7 +60,8 @@ def identity(jaxpr: Any, constants: Sequence[Any], orders: int = 2) -> Identity:
     entered: list[FunctionType] = []
 
     def atom(one: Any) -> Any:
-        return (np.asarray(one.val).tobytes(), one.aval.dtype.char) if isinstance(one, Literal) else numbers[one]
+        kind = one.aval
+        return (np.asarray(one.val).tobytes(), kind.dtype.char) if isinstance(one, Literal) else numbers[one]
 
     def describe(value: Any) -> Any:
         if isinstance(value, _PLAIN):
@@ -107,7 +108,7 @@ def identity(jaxpr: Any, constants: Sequence[Any], orders: int = 2) -> Identity:
 
 
 def _contents(array: Any) -> np.ndarray:
-    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(array) if is_key else array)
 
 

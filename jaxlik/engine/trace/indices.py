@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -29,7 +28,7 @@ def _indices(node: Node) -> tuple[int, ...]:
 def _fills_by_default(node: Node) -> bool:
     """With NaN, or with the least integer."""
     value = node.params.get("fill_value")
-    return value is not None and (value != value or (isinstance(value, int | np.integer) and value <= -(2**31)))
+    return value is not None and bool(value != value or (isinstance(value, int | np.integer) and value <= -(2**31)))
 
 
 def index_inputs(program: Program) -> set[int] | None:
@@ -47,10 +46,10 @@ def misread(program: Program, data: Collection[int], free: Collection[int]) -> C
     positions `free` is not checked.
     """
     flat = trace(program, program.input_types, keep_rules=False)
-    sources = [flat.reached_from(flat.inputs[i] for i in positions) for positions in (data, free)]
+    of_data, unchecked = (flat.reached_from(flat.inputs[i] for i in positions) for positions in (data, free))
 
     def function(*arguments: Array) -> Array:
-        runs = Node.__call__, _Disturber(flat, *sources, fills=False), _Disturber(flat, *sources, fills=True)
+        runs: Any = Node.__call__, *(_Disturber(flat, of_data, unchecked, fills) for fills in (False, True))
         plain, moved, filled = (jnp.asarray(flat(*arguments, run=run)[0], float) for run in runs)
         is_same = jnp.isclose(plain, moved, rtol=1e-7, atol=1e-10, equal_nan=True)
         return ~is_same | (jnp.isnan(plain) & ~jnp.isnan(filled))
@@ -93,7 +92,7 @@ class _Disturber:
             sizes = node.params.get("slice_sizes") or operands[1].shape
             outside = [(i < 0) | (i > whole - size) for i, whole, size in zip(given, operands[0].shape, sizes)]
             is_bad = jnp.stack(outside).any()
-        return result if jax.dtypes.issubdtype(result.dtype, jax.dtypes.extended) else _where(is_bad, result)
+        return jnp.where(is_bad, _other(result), result) if isinstance(result.dtype, np.dtype) else result
 
     def body(self, program: Program) -> Program:
         if index_inputs(program) is None:
@@ -114,7 +113,3 @@ class _Disturber:
             if test and shifted and (test.name, shifted.name) == ("lt", "add") and test.inputs[0] == index:
                 return self.values[index if index in shifted.inputs else value]
         return self.values[value]
-
-
-def _where(is_bad: Any, result: Array) -> Array:
-    return jnp.where(is_bad, _other(result), result)

@@ -9,7 +9,11 @@ import numpy as np
 
 from jaxlik.engine.trace.program import Node, Program, flatten, trace
 
-KNOWN = {"xlogy": jax.scipy.special.xlogy, "xlog1py": jax.scipy.special.xlog1py, "logaddexp": jax.numpy.logaddexp}
+KNOWN: dict[str, Callable[..., Any]] = {
+    "xlogy": jax.scipy.special.xlogy,
+    "xlog1py": jax.scipy.special.xlog1py,
+    "logaddexp": jax.numpy.logaddexp,
+}
 _OF_SHAPES = ("shape", "sharding", "out_sharding", "broadcast_dimensions")
 
 

@@ -29,7 +29,7 @@ def _incomplete_gamma(a: Array, x: Array, *, is_upper: bool) -> Array:
 
 def _incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     is_low, is_high = (a == 0) | (b == np.inf), (b == 0) | (a == np.inf)  # where all the mass is at one end
-    inside = special.log_betainc(*(jnp.where(is_low | is_high, 1.0, one) for one in (a, b)), x)
+    inside = special.log_betainc(jnp.where(is_low | is_high, 1.0, a), jnp.where(is_low | is_high, 1.0, b), x)
     log = jnp.where(is_low & (x > 0), 0.0, jnp.where(is_high & (x < 1), -np.inf, inside))
     return jnp.exp(jnp.where((a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(is_low & is_high), log, np.nan))
 
@@ -138,7 +138,8 @@ def _with_forward_rule(node: Node, types: list[Any]) -> Callable[..., list[Array
     def derivative(function: Callable[..., Any]) -> Callable[..., Any]:
         def along(*operands: Array) -> Any:
             at = lambda point: function(*(point.get(i, one) for i, one in enumerate(operands)))
-            return jax.jvp(at, *[({i: operands[i] for i in free},)] * 2)[1]
+            point = {i: operands[i] for i in free}
+            return jax.jvp(at, (point,), (point,))[1]
 
         return along
 
