@@ -23,6 +23,7 @@ from jaxlik.engine.runtime.backend import Backend
 from jaxlik.engine.runtime.compiled import bound_jit
 from jaxlik.engine.trace.program import equations
 
+pytestmark = pytest.mark.slow
 RNG, ROWS = np.random.default_rng(0), 300_000  # a shorter column is copied on the host, to guard it from edits
 TABLE = {"x": RNG.normal(size=ROWS), "z": RNG.normal(size=ROWS).astype(np.float32), "w": RNG.uniform(1, 2, ROWS)}
 TABLE |= {"g": RNG.integers(0, 50, ROWS) * 2**54 + 1, "y": RNG.poisson(np.exp(0.3 * TABLE["x"]))}

@@ -109,7 +109,10 @@ def without_matrices(model, y, patch):
     return alone(model, y, patch)
 
 
-@pytest.mark.parametrize("driver", [alone, in_a_batch, after_a_float32_pilot, on_a_device, traced, without_matrices])
+COMPILED = [pytest.param(driver, marks=pytest.mark.slow) for driver in (on_a_device, traced)]
+
+
+@pytest.mark.parametrize("driver", [alone, in_a_batch, after_a_float32_pilot, without_matrices, *COMPILED])
 @pytest.mark.parametrize(("model", "y", "status", "supremum"), CASES.values(), ids=CASES)
 def test_every_driver_gives_the_same_verdict(model, y, status, supremum, driver, monkeypatch):
     with warnings.catch_warnings(action="ignore", category=jl.FitWarning):

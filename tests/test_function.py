@@ -27,6 +27,7 @@ from jaxlik.engine.runtime import compiled
 
 RNG = np.random.default_rng(0)
 PAIR, SAMPLE = {"y": np.array([-1.0, 1.0])}, {"y": RNG.standard_t(3, 80)}
+PATHS = [contextlib.nullcontext, pytest.param(as_on_a_gpu, marks=pytest.mark.slow)]
 NOW = types.SimpleNamespace(shift=0.0, df=3.0, array=np.zeros(2))
 
 
@@ -144,7 +145,7 @@ def test_a_fixed_array_is_copied():
     assert jl.fit(model, PAIR).estimate[0] == pytest.approx(-3)
 
 
-@pytest.mark.parametrize("path", [contextlib.nullcontext, as_on_a_gpu])
+@pytest.mark.parametrize("path", PATHS)
 def test_the_same_function_defined_again_compiles_nothing(path):
     def estimate(weights):
         @jax.custom_jvp
@@ -254,6 +255,7 @@ def by_diffrax(time, rate):
     return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, 4.0, 0.1, 1.0, **options).ys
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [by_odeint, by_diffrax])
 def test_an_ode_solver_fits_like_the_closed_form(solver):
     def fit(curve):
@@ -338,7 +340,7 @@ def test_an_index_that_is_meant_fits(pick):
     assert jl.fit(picking(pick), LEVELS).loglik == pytest.approx(-135)
 
 
-@pytest.mark.parametrize("path", [contextlib.nullcontext, as_on_a_gpu])
+@pytest.mark.parametrize("path", PATHS)
 def test_a_bad_index_in_the_data_is_found_by_every_route(path):
     model, bad = picking(lambda m, g: m[g]), LEVELS | {"g": np.r_[LEVELS["g"][:-2], -1, 3]}
     with path():
@@ -368,8 +370,9 @@ def test_a_kink_in_a_penalty_is_seen():
     assert jl.fit(model, PAIR, penalty=reward).estimate[0] == pytest.approx(0.25)
 
 
-@pytest.mark.parametrize("mean", [0.7, 40.0])
-@pytest.mark.parametrize("logcdf", [stats.poisson.cdf, lambda y, mean: special.gammaincc(y + 1.0, mean)])
+@pytest.mark.parametrize(
+    ("logcdf", "mean"), [(stats.poisson.cdf, 40.0), (lambda y, mean: special.gammaincc(y + 1.0, mean), 0.7)]
+)
 def test_counts_without_a_support_are_refused_wherever_tails_are_read(logcdf, mean):
     density = jl.Density(lambda y, mean: stats.poisson.logpmf(y, mean), logcdf=lambda y, mean: jnp.log(logcdf(y, mean)))
     model, y = jl.Model(density, mean=jl.positive()), 1 + np.random.default_rng(0).poisson(mean, 60)

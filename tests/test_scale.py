@@ -142,6 +142,7 @@ def alone(tmp_path_factory):
         stream.LOADED = loaded
 
 
+@pytest.mark.slow
 def test_several_devices_match_one(alone):
     code = f"import test_scale; assert jax.device_count() == 4; print(json.dumps(test_scale.answers({alone[0]!r})))"
     found = finish(launch(code, JAX_NUM_CPU_DEVICES="4"))

@@ -26,7 +26,9 @@ class UserCode:
         sys.path[:] = self._path
         if not isinstance(error, Exception):
             return
-        places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(trace)]
+        places: list[tuple[str, int | None]] = [
+            (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(trace)
+        ]
         if isinstance(error, SyntaxError):
             places.append((error.filename or "", error.lineno))
         for file, line in reversed(places):
