@@ -214,7 +214,7 @@ def estimates(fits: Fits, name: str, *, level: float = 0.95, ax: Axes | None = N
 
 def influence(fit: Fit, *, labelled: int = 3, ax: Axes | None = None) -> Axes:
     """The most that dropping a row, or a cluster, would move any estimate, against its leverage."""
-    is_clustered = _need(fit, Fit, "influence").default_kind == "cluster"
+    is_clustered = _need(fit, Fit, "influence")._batch.dataset.cluster is not None
     if not (is_known := fit.se() > 0).any():
         raise InputError(f"A fit that is {fit.status} has no influence values.")
     rows, leverage = observed(fit), fit.leverage(clusters=is_clustered)

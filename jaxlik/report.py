@@ -46,11 +46,13 @@ footer { margin: 2rem 0 }
 """
 
 _GLOSSARY = {
-    "sandwich se": "A standard error that stays valid if the model is wrong, as do the cluster and hac ones.",
+    "robust se": "A standard error that stays valid if the model is wrong. It allows for few rows or clusters.",
+    "df": "The degrees of freedom of an interval. They are few where few rows or clusters carry the parameter.",
     "model se": "The usual standard error, which is valid only if the model is right.",
     "effective params": "How many parameters the fit really spends. It is near their count, k, if the model is right.",
     "tic": "Takeuchi's criterion: like AIC, an estimate of how badly a model predicts new rows, but valid for a "
-    "wrong model. Lower is better, and only differences (delta) matter. loo is its leave-one-out form.",
+    "wrong model. Lower is better, and only differences (delta) matter. loo is its leave-one-out form, and auto "
+    "has that form for rows of high leverage.",
     "weight": "A candidate's share of the evidence, among those that were fitted.",
 }
 
@@ -199,10 +201,12 @@ def _plots(result: Any, top: int) -> Iterator[tuple[int, Any, str]]:
 def _fit_plots(fit: Fit, whole: Any, place: int) -> Iterator[tuple[int, Any, str]]:
     from jaxlik import plots
 
-    if fit.status not in ("converged", "boundary"):
+    if not fit._outcome.is_ranked[0]:
         return
     caption = (
-        "The estimates. Where the two intervals clearly differ, the model is wrong in some way: trust the blue one."
+        "The estimates. Where the two intervals clearly differ, either the model is wrong, or few rows or "
+        "clusters carry the parameter (see df). The blue one allows for both, but with under 10 degrees of freedom "
+        "neither is sure."
     )
     yield place, partial(plots.coefficients, fit), caption
     yield -1, partial(plots.densities, whole), "The data and the fitted density. It is averaged over the covariates."

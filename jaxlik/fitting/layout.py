@@ -196,7 +196,8 @@ class Layout:
     @cached_property
     def likelihood(self) -> Likelihood:
         program = self.traced.edits[0] if self.is_edited else self.traced.program
-        return Likelihood(program, tuple(self.blocks.values()), self.model.density.rowwise)
+        curves = tuple(tuple(i for i, name in enumerate(self.blocks) if name in one) for one in self.traced.curves)
+        return Likelihood(program, tuple(self.blocks.values()), self.model.density.rowwise, curves)
 
     def constants(self, changes: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
         """The fixed values, (m or 1, ...), with `changes` for those that differ by member; then the function's own."""

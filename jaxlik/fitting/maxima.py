@@ -39,6 +39,10 @@ def _summed_information(terms: Terms) -> Array:
     return terms.information() * terms.tile.mass[..., None, None]
 
 
+def _summed_values(terms: Terms) -> Array:
+    return terms.plain_value() * terms.tile.mass
+
+
 def _of_some(function: Callable[["Maxima"], Any], maxima: "Maxima", index: Array) -> Any:
     return function(maxima.take(index))
 
@@ -74,15 +78,17 @@ class Maxima:
 
     @property
     def for_program(self) -> "Maxima":
-        """Without n, unless there is a penalty, since nothing else in a program needs it."""
+        """Without n, unless there is a penalty, since the solve's own programs have no other need of it."""
         return self if self.problem.penalty or not self.problem.backend.is_resident else replace(self, sizes=None)
 
-    def fetch(self, function: Callable[["Maxima"], Any], index: np.ndarray) -> Any:
+    def fetch(self, function: Callable[["Maxima"], Any], index: np.ndarray, *, needs_n: bool = False) -> Any:
         """A function of some members, computed where the rows are."""
         backend = self.problem.backend
         if not backend.is_resident:
             return function(self if len(index) == len(self) else self.take(index))
-        found = backend.fetch(_of_some, function, self.for_program, backend.padded(index), static=1)
+        found = backend.fetch(
+            _of_some, function, self if needs_n else self.for_program, backend.padded(index), static=1
+        )
         return jax.tree.map(lambda one: one[: len(index)].copy(), found)
 
     def on_host(self, index: np.ndarray | None = None) -> "Maxima":
@@ -121,19 +127,33 @@ class Maxima:
 
     @cached_property
     def is_ranked(self) -> Array:
-        """(m,): whether there is a verified maximum, perhaps on a boundary."""
-        return self.maximum.status <= Status.BOUNDARY
+        """(m,): whether there is a verified maximum, perhaps on a boundary; or a limit."""
+        return (self.maximum.status <= Status.BOUNDARY) | (self.limits > 0)
+
+    @cached_property
+    def limits(self) -> Array:
+        return zeros(self.phi, dtype=np.int32) if self.maximum.limits is None else self.maximum.limits
+
+    @cached_property
+    def edges(self) -> Array:
+        """(m,): the directions that have run off. Each costs 1 in every criterion."""
+        return self.maximum.at_edge.sum(axis=1) + self.limits
+
+    @cached_property
+    def has_error(self) -> Array:
+        """(m, P): the coordinates of β that have a standard error."""
+        return self.is_moving if self.maximum.is_lost is None else self.is_moving & ~self.maximum.is_lost
 
     @cached_property
     def is_moving(self) -> Array:
-        """(m, P): the coordinates that have a standard error."""
+        """(m, P): the coordinates that are free, and not at an edge."""
         is_moving = self.coordinates.is_free & ~self.maximum.at_edge & self.is_ranked[:, None]
         return np.asfortranarray(is_moving) if namespace(is_moving) is np else is_moving
 
     @cached_property
     def _all_move(self) -> bool:
         """Whether that is known."""
-        return not self.size or (namespace(self.phi) is np and self.is_moving.all())
+        return not self.size or (namespace(self.phi) is np and self.has_error.all())
 
     @cached_property
     def root(self) -> Array:
@@ -157,7 +177,7 @@ class Maxima:
     def spread(self) -> Array:
         """z to the reported coordinates. A row is NaN if its coordinate has no standard error."""
         spread = self.links.to_reported(self.beta, self.root_beta)
-        return spread if self._all_move else namespace(spread).where(self.is_moving[:, :, None], spread, np.nan)
+        return spread if self._all_move else namespace(spread).where(self.has_error[:, :, None], spread, np.nan)
 
     @cached_property
     def dual(self) -> Array:
@@ -165,7 +185,7 @@ class Maxima:
         information = np.where(linalg.outer(self.is_moving, self.is_moving), self.maximum.information, 0.0)
         backward = None if self.coordinates.backward is None else linalg.transpose(self.coordinates.backward)
         dual = self.links.slopes_to_reported(self.beta, linalg.product(backward, information @ self.root))
-        return np.where(self.is_moving[:, :, None], dual, np.nan)
+        return np.where(self.has_error[:, :, None], dual, np.nan)
 
     @cached_property
     def penalty(self) -> tuple[Array, Array]:
@@ -201,7 +221,10 @@ class Maxima:
             if self._all_move
             else choose(self.is_ranked, self.maximum.meat, zeros(self.phi, self.size, self.size))
         )
-        standard = linalg.congruence(linalg.transpose(self.root), usable)
+        return self.centred(linalg.congruence(linalg.transpose(self.root), usable))
+
+    def centred(self, standard: Array) -> Array:
+        """A meat in z, about the mean score."""
         if self.problem.penalty is None:
             return standard
         return standard - linalg.outer(self.penalty[1], self.penalty[1]) * self.sizes[:, None, None]
@@ -242,10 +265,30 @@ class Maxima:
             bound = leverage.leverage_bound(self.problem.likelihood, self.maximum.peak, self.covariance_theta)
         return self.is_ranked & ~(bound <= leverage.HIGH_LEVERAGE)
 
+    def information_by_cluster(self) -> Array:
+        """(m, G, P, P) in θ."""
+        self.problem.backend.require_memory(32.0 * self.clusters * self.size**2, "The information of every cluster")
+        return self.problem.collect(_summed_information, self.phi, by_cluster=True)
+
     def cluster_information(self) -> Array:
-        """(m, G, P, P): each cluster's information in z."""
-        information = self.problem.collect(_summed_information, self.phi, by_cluster=True)
-        return linalg.transpose(self.root_theta)[:, None] @ information @ self.root_theta[:, None]
+        """The same in z."""
+        return linalg.transpose(self.root_theta)[:, None] @ self.information_by_cluster() @ self.root_theta[:, None]
+
+    def cluster_units(self) -> tuple[leverage.Units, Array, Array]:
+        """The clusters of all the members, end to end; and their (m, G, P) scores in z and (m, G) counts."""
+        (scores, count), size = self.scores(by_cluster=True), self.size
+        information = self.cluster_information().reshape(-1, size, size)
+        return leverage.Units.of(information, scores.reshape(-1, size)), scores, count
+
+    def unit_charges(self) -> tuple[Array, ...]:
+        """As `leverage.row_charges`, for each row or cluster, (m, units)."""
+        if not self.clusters:
+            return self.problem.collect(leverage.row_charges, self.phi, self.covariance_theta)
+        units, scores, count = self.cluster_units()
+        groups = (count > 0).sum(axis=1, keepdims=True)
+        first_order = 2 * (scores**2).sum(axis=2) * groups / (groups - 1)
+        values = self.problem.collect(_summed_values, self.phi, by_cluster=True)
+        return *(one.reshape(count.shape) for one in units.leverage_and_charge()), first_order, values, count > 0
 
     def leave_one_out(self) -> tuple[Array, Array]:
         """Whether any row or cluster has high leverage, and what one-step leave-one-out adds to −2 loglik."""
@@ -253,11 +296,9 @@ class Maxima:
         if size and not self.clusters:
             totals = self.problem.total(leverage.row_totals, self.phi, self.covariance_theta)
         elif size:
-            information, scores = self.cluster_information(), self.scores(by_cluster=True)[0]
-            units = leverage.Units.of(information.reshape(-1, size, size), scores.reshape(-1, size))
-            shares, charges = units.leverage_and_charge()
+            shares, charges = self.cluster_units()[0].leverage_and_charge()
             totals = xp.stack([shares > leverage.HIGH_LEVERAGE, charges], axis=1).reshape(len(self), -1, 2).sum(axis=1)
-        charge = totals[:, 1] + 2 * self.maximum.at_edge.sum(axis=1)
+        charge = totals[:, 1] + 2 * self.edges
         if self.lags is not None:
             # Leaving out one row cannot see serial dependence, so TIC's charge for that is added.
             charge += 2 * linalg.diagonal(self.default_meat[0] - self.row_meat).sum(axis=1)

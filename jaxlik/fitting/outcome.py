@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     estimate: Array  # as it is reported, with NaN where there is none
     loglik: Array
     trace: Array  # tr(J⁻¹K), with 1 for each coordinate at an edge
-    se: Array  # of the reported coordinates, by the default covariance
+    se: Array  # of the reported coordinates, by the plain sandwich: of rows, of clusters or with lags
     model_se: Array
     is_active: Array  # the coordinates that count in k
     is_aliased: Array  # those of them that the design or the density leaves undetermined
@@ -30,8 +30,11 @@ class Outcome(NamedTuple):
     blame: Array  # ±1 for the coordinates at fault: the way that they run
     clusters: Array
     maxima: Array  # how many distinct ones the starts met
-    is_leveraged: Array  # these two are filled in where the batch `checks_leverage` and it may be high
-    loo_charge: Array = None
+    is_leveraged: Array  # this and the charges are filled in where the batch `checks_leverage` and it may be high
+    is_lost: Array = None  # these two are as in `Maximum`
+    limits: Array = None
+    loo_charge: Array = None  # what leave-one-out adds to −2 loglik
+    leverage_charge: Array = None  # what the units of high leverage add to TIC
     n: Array = None
     trace_error: Array = None  # the Monte Carlo error of a trace that is estimated without matrices
 
@@ -41,14 +44,22 @@ class Outcome(NamedTuple):
         flags = lambda dtype=bool: np.zeros((members, size), dtype, order="F")
         status, counts = np.full(members, Status.INVALID, np.int8), np.zeros(members, np.int32)
         first = status, vector(), vector(), number(), number(), vector(), vector(), flags(), flags(), flags()
-        return cls(*first, flags(np.int8), number(), counts, counts != 0, number(), *np.zeros((2, members)))
+        charges = number(), np.zeros(members), *np.zeros((2, members))
+        return cls(*first, flags(np.int8), number(), counts, counts != 0, flags(), counts.copy(), *charges)
+
+    @property
+    def is_ranked(self) -> np.ndarray:
+        """Whether there is a verified maximum, perhaps on a boundary; or a limit."""
+        return (self.status <= Status.BOUNDARY) | (self.limits > 0)
 
     def complete(self, sizes: np.ndarray) -> "Outcome":
         """With the fields that the host fills in."""
         spread, unknown = lambda value: np.broadcast_to(value, len(sizes)), np.full(len(sizes), np.nan)
         clusters = spread(np.nan) if self.clusters is None else self.clusters
         host = {"loo_charge": unknown, "n": sizes, "trace_error": spread(0.0), "is_leveraged": self.is_leveraged.copy()}
-        return self._replace(clusters=clusters, **host)
+        if self.limits is None:
+            host |= {"is_lost": np.broadcast_to(False, self.beta.shape), "limits": spread(np.int32(0))}
+        return self._replace(clusters=clusters, leverage_charge=np.zeros(len(sizes)), **host)
 
 
 def known(beta: Array, is_active: Array, is_aliased: Array, status: Array, keep: Array) -> Array:
@@ -75,7 +86,7 @@ def outcome_of(
         maxima.beta,
         maxima.links.reported(known(maxima.beta, is_active, is_aliased, status, keep)),
         xp.where(is_valid, maximum.value + maxima.penalty[0], np.nan),
-        xp.where(maxima.is_ranked, linalg.diagonal(meat).sum(axis=1) + maximum.at_edge.sum(axis=1), np.nan),
+        xp.where(maxima.is_ranked, linalg.diagonal(meat).sum(axis=1) + maxima.edges, np.nan),
         # Rounding can leave a variance that is truly 0 just below it.
         xp.sqrt(xp.maximum((linalg.product(spread, meat) * spread).sum(axis=2), 0.0)),
         xp.sqrt((spread * spread).sum(axis=2)),
@@ -86,6 +97,8 @@ def outcome_of(
         clusters,
         none.astype(np.int32) if met is None else met,
         maxima.may_be_leveraged() if checks_leverage else none,
+        maximum.is_lost,
+        maximum.limits,
     )
     return Packed.of(outcome), status
 

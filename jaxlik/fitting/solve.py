@@ -18,7 +18,9 @@ from jaxlik.engine.solve.driver import Maximum, Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.audit import Altered, audit
 from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.deletion import exact_charges
 from jaxlik.fitting.large import solve_member
+from jaxlik.fitting.limits import with_limits
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.objective import TiledData
 from jaxlik.fitting.outcome import Outcome, outcome_of
@@ -80,7 +82,7 @@ class Solution:
     def with_leave_one_out(self, wanted: np.ndarray) -> np.ndarray:
         """`loo_charge`, filled in for the `wanted` members too."""
         outcome = self.outcome
-        is_due = wanted & np.isnan(outcome.loo_charge) & (outcome.status <= Status.BOUNDARY)
+        is_due = wanted & np.isnan(outcome.loo_charge) & outcome.is_ranked
         if len(due := np.flatnonzero(is_due)):
             solution, position = (self, np.arange(len(self))) if self.kept or is_due.all() else (self.take(due), due)
             with self.batch.backend.computing():
@@ -95,6 +97,9 @@ def _leave_one_out(outcome: Outcome, maxima: Maxima, members: np.ndarray, is_due
     for index in np.array_split(due, -(-len(due) // most)) if len(due) else ():
         found = maxima.fetch(Maxima.leave_one_out, index)
         outcome.is_leveraged[members[index]], outcome.loo_charge[members[index]] = found
+        if len(high := index[found[0]]):
+            beyond_step, outcome.leverage_charge[members[high]] = exact_charges(maxima.on_host(high), solve)
+            outcome.loo_charge[members[high]] += beyond_step
 
 
 def _at(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, known: Outcome) -> Maxima:
@@ -104,7 +109,8 @@ def _at(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, kn
     sums = problem.holding(known.at_edge).sums(phi, order_of(part) if phi.shape[1] else Order.VALUE)
     information, meat = (sums.information, sums.meat) if phi.shape[1] else (none, none)
     status = np.where(np.isfinite(sums.value) | (phi.shape[1] > 0), known.status, np.int8(Status.INVALID))
-    maximum = Maximum(phi, status, sums.value, information, meat, sums.peak, known.at_edge, np.zeros_like(phi))
+    limits = (known.is_lost, known.limits) if known.limits.any() else ()
+    maximum = Maximum(phi, status, sums.value, information, meat, sums.peak, known.at_edge, 0 * phi, *limits)
     return Maxima.of(part, index, problem, coordinates, maximum, tiled.inputs.sizes[source])
 
 
@@ -160,7 +166,7 @@ def _solve(batch: Batch, progress: Progress, keep: bool) -> Solution:
         for index, part, tiled, source in _chunks(batch, note):
             maxima, found = _solve_chunk(tiled, part, source, index, faults)
             outcome = found if part is batch else put(blank(), as_run(index), found)
-            if batch.checks_leverage:
+            if batch.checks_leverage and batch.redrawn is None:
                 _leave_one_out(outcome, maxima, index, found.is_leveraged)
             kept, done = [maxima] * (not done), done + len(index)
             progress.advance(len(index))
@@ -186,10 +192,19 @@ def _solve_chunk(
         faults.update((int(part.source[member]), text) for member, text in misread.items())
         status = put(maxima.maximum.status, np.array(list(misread)), Status.INVALID)
         maxima = replace(maxima, maximum=maxima.maximum._replace(status=status))
-    arguments = maxima.for_program, tiled.whitening.upper, some.keep, met
-    found, status = backend.run(outcome_of, part.checks_leverage, *arguments, static=1)
-    found = jax.tree.map(lambda one: one[:count], found.read()).complete(sizes)
-    return replace(maxima, maximum=maxima.maximum._replace(status=status)), found
+
+    def finished(maxima: Maxima) -> tuple[Maxima, Outcome]:
+        arguments = maxima.for_program, tiled.whitening.upper, some.keep, met
+        found, status = backend.run(outcome_of, part.checks_leverage, *arguments, static=1)
+        found = jax.tree.map(lambda one: one[:count], found.read()).complete(sizes)
+        return replace(maxima, maximum=maxima.maximum._replace(status=status)), found
+
+    maxima, found = finished(maxima)
+    is_level = (found.status == Status.DIVERGED) & (part.start is None)
+    if is_level.any() and len(level := np.flatnonzero(is_level & np.isfinite(found.loglik))):
+        maximum = with_limits(maxima, level, order_of(part))
+        return (maxima, found) if maximum is None else finished(replace(maxima, maximum=maximum))
+    return maxima, found
 
 
 def _solve_without_matrices(solution: Solution, progress: Progress) -> Solution:

@@ -1,6 +1,6 @@
 """A function of a model's arguments as a program of the engine's inputs, with the links before it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -58,6 +58,7 @@ class Traced:
     is_ours: bool  # whether the function is jaxlik's own, and so needs no audit
     indices: tuple[str, ...] | None  # the arguments on which its indices depend, if it has any to check
     has_kinks: bool
+    curves: tuple[frozenset[str], ...]  # as in `Likelihood`, by the parameters' names
 
     @cached_property
     def edits(self) -> tuple[Program, set[int]]:
@@ -90,6 +91,7 @@ class _Frame(NamedTuple):
     parameters: tuple[_Declared, ...]
     spec: RowSpec
     response: str
+    censoring: tuple[str, ...]
     takes_response: bool
     leading: tuple[RowType, ...]
     named: tuple[tuple[str, RowType], ...]
@@ -125,7 +127,8 @@ def traced(
     used, (program, arrays, _) = programs.of([usage(passed), usage({})] if passed else [usage({})])
     rest = used.named, is_logpdf, is_built_in(function), finds_products and not whole
     return _framed(
-        program, _Frame(parameters, spec, model.response, query.takes_response, query.leading, *rest)
+        program,
+        _Frame(parameters, spec, model.response, model.density.censoring, query.takes_response, query.leading, *rest),
     ), arrays
 
 
@@ -188,7 +191,24 @@ def _framed(function: Program, frame: _Frame) -> Traced:
         frame.is_ours,
         None if indices is None else tuple(name for value, name in of_name.items() if value in indices),
         not frame.is_ours and has_switch(function, among(free), among(columns)),
+        () if frame.is_ours else _curves(function, of_name, free, columns, (frame.response, *frame.censoring)),
     )
+
+
+def _curves(
+    function: Program, names: dict[int, str], free: Collection[str], columns: Collection[str], outcomes: Collection[str]
+) -> tuple[frozenset[str], ...]:
+    """Parameters that reach the response only through values that depend on covariates, and share such values."""
+    reach = lambda among: function.reached_from(value for value, name in names.items() if name in among)
+    predictors = reach(columns) - reach(outcomes)
+    curves: dict[frozenset[str], set[int]] = {}
+    for value, name in names.items():
+        if name in free and function.outputs[0] not in function.reached_from([value], predictors):
+            members, values = frozenset([name]), reach([name]) & predictors
+            for other in [one for one in curves if curves[one] & values]:
+                members, values = members | other, values | curves.pop(other)
+            curves[members] = values
+    return tuple(curves)
 
 
 def _is_plain_vector(one: _Declared) -> bool:

@@ -15,9 +15,10 @@ _FARTHEST = 1e6  # in widths of the Wald interval
 def critical_value(level: float, degrees: np.ndarray) -> np.ndarray:
     """The two-sided quantile of t, which is the normal one where `degrees` is infinite."""
     check_probability("level", level)
-    distinct, position = np.unique(degrees, return_inverse=True)
-    tail = (1 - level) / 2
-    return -np.where(np.isinf(distinct), scipy.special.ndtri(tail), scipy.special.stdtrit(distinct, tail))[position]
+    tail, is_normal = (1 - level) / 2, np.isinf(degrees)
+    found = np.full(np.shape(degrees), -scipy.special.ndtri(tail))
+    found[~is_normal] = -scipy.special.stdtrit(np.asarray(degrees)[~is_normal], tail)
+    return found
 
 
 def percentiles(replicates: np.ndarray, level: float, degrees: np.ndarray) -> np.ndarray:

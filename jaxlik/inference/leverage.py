@@ -20,7 +20,7 @@ from jaxlik.engine.special.vectorised import together
 
 HIGH_LEVERAGE = 0.2  # above this, TIC charges too little
 SOLE_SUPPORT = 0.95
-_LOST = 1e-4  # a leverage this close to 1 is 1, to within the accuracy of the maximum
+LOST = 1e-4  # a leverage this close to 1 is 1, to within the accuracy of the maximum
 
 
 class Units(NamedTuple):
@@ -50,14 +50,10 @@ class Units(NamedTuple):
         """(1 − I)⁻¹u. It is 0 along a direction that nothing else identifies."""
 
         def step(share: Array, loading: Array) -> Array:
-            is_lost = abs(1 - share) < _LOST
+            is_lost = abs(1 - share) < LOST
             return loading * ~is_lost / namespace(share).where(is_lost, 1.0, 1 - share)
 
         return self.axes @ entrywise.each(step, self.shares, transpose(self.axes) @ self.scores)
-
-    def sole_directions(self) -> Matrix:
-        """As columns, the directions that rest on this row or cluster alone. The other columns are 0."""
-        return entrywise.each(lambda axis, share: axis * (share > SOLE_SUPPORT), self.axes, transpose(self.shares))
 
 
 class _Local(NamedTuple):
@@ -75,12 +71,23 @@ class _Local(NamedTuple):
         pull = entrywise.unstacked(terms.local_information() * weight) @ root
         return cls(Units(*entrywise.eigen(transpose(root) @ pull), transpose(root) @ gradient), gradient, pull)
 
+    def deletion_score(self) -> Matrix:
+        return self.gradient + self.pull @ self.units.deletion_step()
+
 
 def of_rows(terms: Terms, covariance: Array) -> tuple[Array, Array]:
     """A kernel: the leverage and charge of one copy of each row, (m, T), given H⁻¹ in θ."""
     found = _Local.of(terms, covariance).units.leverage_and_charge()
     leverage, charge = together([jnp.where(terms.tile.count > 0, one, 0.0) for one in found])
     return leverage, charge
+
+
+def row_charges(terms: Terms, covariance: Array) -> tuple[Array, ...]:
+    """A kernel: for one copy of each row, its leverage, its charge, TIC's part of that, and its log-likelihood."""
+    units, weight = _Local.of(terms, covariance).units, 1.0 if terms.tile.weight is None else terms.tile.weight
+    first_order = 2 * (units.scores * units.scores).sum(axis=(-2, -1))
+    found = *units.leverage_and_charge(), first_order, terms.plain_value() * weight, terms.tile.count
+    return tuple(jnp.broadcast_to(one, terms.shape) for one in found)
 
 
 def counted_leverages(terms: Terms, covariance: Array) -> tuple[Array, Array]:
@@ -98,14 +105,12 @@ def _summed_outer(terms: Terms, local: Matrix) -> Array:
 
 def jackknife_totals(terms: Terms, covariance: Array) -> Array:
     """A kernel: Σ g gᵀ, where H⁻¹g is the Newton step that leaves out a row. Woodbury's identity gives g."""
-    local = _Local.of(terms, covariance)
-    return _summed_outer(terms, local.gradient + local.pull @ local.units.deletion_step())
+    return _summed_outer(terms, _Local.of(terms, covariance).deletion_score())
 
 
-def sole_totals(terms: Terms, covariance: Array) -> Array:
-    """A kernel: the part of H that lies in directions that rest on one row."""
-    local = _Local.of(terms, covariance)
-    return _summed_outer(terms, local.pull @ local.units.sole_directions())
+def deletion_scores(terms: Terms, covariance: Array) -> Array:
+    """A kernel: each row's g, (m, T, P)."""
+    return terms.spread(entrywise.stacked(_Local.of(terms, covariance).deletion_score())[..., 0])
 
 
 def row_totals(terms: Terms, covariance: Array) -> Array:

@@ -31,6 +31,12 @@ def chi2_tail(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.
     return tail if is_known.all() else np.where(is_known, tail, scipy.special.fdtrc(df, degrees, statistic / df))
 
 
+def hotelling_tail(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The same where the covariance is like a Wishart matrix with those degrees of freedom."""
+    rest = np.maximum(degrees - df + 1, 1.0)
+    return chi2_tail(statistic * np.where(np.isinf(rest), 1.0, rest / (rest + df - 1)), df, rest)
+
+
 def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """(m,): P(Σ λⱼ χ²ⱼ > x) for (m, r) weights λ ≥ 0, with a small relative error far into the tail.
 
@@ -59,12 +65,6 @@ def weighted_chi2_tail(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if not (np.abs(term) > 1e-14 * np.abs(total)).any():
             break
     return np.where(is_small, 1.0, np.clip(total * _STEP / np.pi + ~is_upper, 0.0, 1.0))
-
-
-def ratio_tail(statistic: np.ndarray, weights: np.ndarray, df: np.ndarray, degrees: np.ndarray) -> np.ndarray:
-    """The p-value of a likelihood ratio. With few clusters it is raised just as F raises that of χ²."""
-    tail = weighted_chi2_tail(statistic, weights)
-    return tail if np.isinf(degrees).all() else chi2_tail(scipy.special.chdtri(df, tail), df, degrees)
 
 
 def simulated_tail(statistic: np.ndarray, null: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from jaxlik.data.binding import Binding
 from jaxlik.data.dataset import Dataset
 from jaxlik.engine.arrays import take
 from jaxlik.engine.runtime.memory import require_memory
-from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.outcome import Outcome
@@ -152,7 +151,7 @@ class CandidateFits:
 
     @property
     def is_verified(self) -> np.ndarray:
-        return self.status <= Status.BOUNDARY
+        return self.outcome("is_ranked")
 
     def split(self, entries: np.ndarray) -> Iterator[tuple[CandidateBatch, np.ndarray, np.ndarray]]:
         """For each batch that has some of the entries: their positions in `entries`, and its members."""

@@ -16,10 +16,10 @@ from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses
 
 TITLES = {
-    "auto": "TIC or leave-one-out",
+    "auto": "TIC, with refits at high leverage",
     "tic": "TIC",
     "in_sample_tic": "in-sample TIC",
-    "loo": "one-step leave-one-out",
+    "loo": "leave-one-out",
     "aic": "AIC",
     "aicc": "AICc",
     "bic": "BIC",
@@ -59,16 +59,13 @@ class Criterion:
         for candidates in fitted.batches:
             if not candidates.batch.checks_leverage:
                 candidates.solution.with_leave_one_out(np.ones(len(candidates.batch), bool))
-        is_loo = np.zeros(len(names), bool)
-        is_loo[fitted.source[fitted.outcome("is_leveraged")]] = True
-        values = plain(fitted, "tic")
-        if is_loo.any():
-            names[is_loo], values = "loo", np.where(is_loo[fitted.source], _leave_one_out(fitted, is_loo), values)
-        return values, names
+        names[fitted.source[fitted.outcome("is_leveraged")]] = "auto"
+        return plain(fitted, "tic") + fitted.outcome("leverage_charge"), names
 
     def values(self, fitted: CandidateFits) -> np.ndarray:
         if self.name == "loo":
-            return _leave_one_out(fitted, np.ones(len(fitted.dataset.lengths), bool))
+            for candidates in fitted.batches:
+                candidates.solution.with_leave_one_out(np.ones(len(candidates.batch), bool))
         if self.name == "aicc":
             room = fitted.outcome("n") - fitted.k - 1
             return plain(fitted, "aic") + 2 * fitted.k * (fitted.k + 1) / np.where(room > 0, room, np.nan)
@@ -89,12 +86,6 @@ class Criterion:
 def plain(fitted: CandidateFits, name: str) -> np.ndarray:
     """A criterion that every fit has."""
     return fitted.join(lambda one: of_solution(one.solution, name))
-
-
-def _leave_one_out(fitted: CandidateFits, is_wanted: np.ndarray) -> np.ndarray:
-    for candidates in fitted.batches:
-        candidates.solution.with_leave_one_out(is_wanted[candidates.batch.source])
-    return plain(fitted, "loo")
 
 
 def _remembered(

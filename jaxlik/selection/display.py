@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import check_whole
-from jaxlik.fitting.results.fits import Fits
+from jaxlik.fitting.results.display import alarms
+from jaxlik.fitting.results.fits import Fit, Fits
 from jaxlik.fitting.results.messages import STATUS_NAMES
 from jaxlik.render import Displayed, Note, Report, Rounded, Table
 from jaxlik.selection.criteria import TITLES
@@ -20,6 +20,7 @@ IGNORES_SELECTION = (
 )
 _CLOSE = 2.0  # a smaller difference in the criterion says little
 _LONG = 40
+_COMMA = re.compile(r", (?![^(]*\))")
 _PLUS = re.compile(r" \+ (?![^(]*\))")
 
 
@@ -66,12 +67,10 @@ def _of_one(ranking: Ranking, top: int) -> list[Displayed]:
     words = f"The best by {TITLES[name]} is {labels[0]!r}, with weight {ranking.weight[shown[0]]:.2f}."
     if rivals := int((ranking.delta < _CLOSE).sum()) - 1:
         words += f" It is a close call: {rivals:,} more {'is' if rivals == 1 else 'are'} within {_CLOSE:g} of it."
-    if fitted.status[shown[0]] == Status.BOUNDARY:
-        words += " It lies on a boundary, so a simpler model fits as well."
-    if name == "loo" and fitted.outcome("is_leveraged").any():
+    if name == "auto":
         words += " Some row or cluster has high leverage, where TIC would charge too little."
     winner = Table.of(estimates(ranking)[["name", "estimate", "se"]], "The winner's estimates")
-    return [Note(words), table, winner, Note(IGNORES_SELECTION)]
+    return [Note(words), *alarms(Fit(fitted.own(shown[:1]))), table, winner, Note(IGNORES_SELECTION)]
 
 
 def _of_many(ranking: Ranking, top: int) -> list[Displayed]:
@@ -99,10 +98,19 @@ def beside_first(labels: Sequence[str]) -> list[str]:
     if max(map(len, labels), default=0) <= _LONG:
         return list(labels)
     parts = [label.split(": ", 1) if ": " in label else ["", label] for label in labels]
-    best, short = _PLUS.split(parts[0][1]), []
+    best, short = _terms(parts[0][1]), []
     for label, (name, rest) in zip(labels, parts):
-        terms = _PLUS.split(rest)
+        terms = _terms(rest)
         changes = [f"- {x}" for x in best if x not in terms] + [f"+ {x}" for x in terms if x not in best]
         relative = " ".join([f"{name}:"] * bool(name) + ["best", *changes])
         short.append(min(label, relative, key=len) if len(best) > 1 else label)
     return short
+
+
+def _terms(label: str) -> list[str]:
+    """The parts of "a + b, scale ~ a" are a, b and scale.a."""
+    found = []
+    for part in _COMMA.split(label):
+        parameter, _, terms = part.rpartition(" ~ ")
+        found += [f"{parameter}.{x}" if parameter else x for x in _PLUS.split(terms) if x != "1"]
+    return found

@@ -19,7 +19,7 @@ def held_out_losses(batches: Sequence[CandidateBatch], folds: int, seed: int) ->
     A fold's fit is used wherever it stopped, so one that separates its rows pays for it on the rest.
     """
     fitted = CandidateFits(batches)
-    dataset, ranked = fitted.dataset, [np.flatnonzero(x.solution.outcome.status <= Status.BOUNDARY) for x in batches]
+    dataset, ranked = fitted.dataset, [np.flatnonzero(x.solution.outcome.is_ranked) for x in batches]
     members = np.bincount(fitted.source[fitted.is_verified], minlength=len(dataset.lengths))
     totals, is_split = [np.zeros(len(one.batch)) for one in batches], members > 0
 
@@ -45,7 +45,7 @@ def held_out_losses(batches: Sequence[CandidateBatch], folds: int, seed: int) ->
                 member = usable[index]
                 batch, outcome = candidates.batch.take(member), candidates.solution.outcome
                 batch = replace(batch, checks_leverage=False, pinned=None)
-                if batch.layout.size and not outcome.at_edge[member].any():
+                if batch.layout.size and not (outcome.at_edge | outcome.is_lost)[member].any():
                     batch = replace(batch, start=outcome.beta[member], effort=batch.effort._replace(starts=1))
                 elif batch.effort.starts > 1:
                     batch = replace(batch, start=outcome.beta[member])

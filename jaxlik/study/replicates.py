@@ -11,7 +11,7 @@ import numpy as np
 from jaxlik.engine.runtime.progress import Progress
 from jaxlik.engine.solve.driver import Status
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.results.covariances import default_kind, why_not
+from jaxlik.fitting.results.covariances import plain_kind, why_not
 from jaxlik.fitting.results.fits import Fits
 from jaxlik.fitting.results.intervals import wald_intervals
 from jaxlik.fitting.solve import Solution, solve
@@ -153,7 +153,7 @@ def _record(plan: Plan, limit: Limit, solution: Solution, loss: str, redrawn: Ba
 
 def _usual_kinds(batch: Batch, loss: str) -> list[str]:
     """The covariances that are valid for these fits. The conditional one aims at a fixed design's target."""
-    kinds = [default_kind(batch), "sandwich", "model", "opg", "jackknife", *["conditional"] * (loss == INSIDE)]
+    kinds = ["robust", plain_kind(batch), "sandwich", "model", "opg", "jackknife", *["conditional"] * (loss == INSIDE)]
     return [kind for kind in dict.fromkeys(kinds) if not why_not(batch, kind)]
 
 

@@ -233,6 +233,13 @@ class Terms:
             start += block.size
         return jnp.concatenate(parts, axis=-1)
 
+    def local_change(self, direction: Array) -> Array:
+        """(m, T or 1, q): how the local values move along (m, P) directions in θ."""
+        if not self.likelihood.rowwise:
+            return direction[:, None]
+        parts = self.blocks(direction)
+        return jnp.concatenate([jnp.broadcast_to(one, (*self.shape, one.shape[2])) for one in parts], axis=2)
+
     def scores(self) -> Array:
         """(m, T, P)"""
         return self.spread(self.local_gradient()) if self.likelihood.size else jnp.zeros((*self.shape, 0))

@@ -44,6 +44,7 @@ class Likelihood:
     program: Program
     blocks: tuple[Block, ...]
     rowwise: bool = True
+    curves: tuple[tuple[int, ...], ...] = ()  # sets of blocks that act on a row together, as one nonlinear predictor
 
     @cached_property
     def locals(self) -> tuple[Local, ...]:
@@ -53,6 +54,19 @@ class Likelihood:
             ends = range(start, start + block.size * block.width, block.width)
             found += [Local(block.design, end, end + block.width) for end in ends]
         return tuple(found)
+
+    @cached_property
+    def groups(self) -> tuple[int, ...]:
+        """For each local value, a number from 0 that it shares with the others of its curve."""
+        curve_of = {block: curve for curve in self.curves for block in curve}
+        keys = [curve_of.get(i, (i, j, None)) for i, block in enumerate(self.blocks) for j in range(block.size)]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return tuple(map(numbers.__getitem__, keys))
+
+    @cached_property
+    def coordinate_groups(self) -> np.ndarray:
+        """(P,)"""
+        return np.repeat(self.groups, [one.stop - one.start for one in self.locals])
 
     @cached_property
     def slices(self) -> tuple[slice, ...]:

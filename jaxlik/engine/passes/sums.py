@@ -43,9 +43,32 @@ def _row_sum(values: Array) -> Array:
     return jax.lax.platform_dependent(values, cpu=by_product, default=lambda values: values.sum(axis=-1))[..., None]
 
 
+def _designs(terms: Terms) -> list[Array | None]:
+    return [None if one.design is None else terms.tile.designs[one.design] for one in terms.likelihood.locals]
+
+
+def contracted(terms: Terms, entries: dict[tuple[int, int], Array]) -> Array:
+    """The sum in θ, packed, of a symmetric matrix in each row's local values. `symmetric` unpacks it."""
+    x, rows = _designs(terms), together([_weighted(one, terms.tile.count) for one in entries.values()])
+    return jnp.concatenate([_contract(one, x[a], x[b]) for one, (a, b) in zip(rows, entries)], axis=1)
+
+
+def quadratic(terms: Terms, a: int, b: int, matrix: Array) -> Array:
+    """(m, T or 1): an entry, in each row's local values, of a symmetric (m, P, P) matrix in θ."""
+    left, right = (_designs(terms)[i] for i in (a, b))
+    one, other = (terms.likelihood.locals[i] for i in (a, b))
+    block = matrix[:, one.start : one.stop, other.start : other.stop]
+    if left is None or right is None:
+        return terms.predictor(other.design if left is None else one.design, block.reshape(len(block), -1))
+    if len(left) > 1 or len(right) > 1 or len(block) < max(8, block.shape[1] // 2):
+        return (matmul(block, right) * left).sum(axis=1)
+    first, second = np.triu_indices(block.shape[1]) if a == b else np.indices(block.shape[1:]).reshape(2, -1)
+    return matmul(block[:, first, second] * (1 + (a == b) * (first != second)), left[0, first] * right[0, second])
+
+
 def _forward_sums(order: Order, terms: Terms) -> list[Array]:
     tile, (value, gradient, information) = terms.tile, terms.forward
-    x = [None if one.design is None else tile.designs[one.design] for one in terms.likelihood.locals]
+    x = _designs(terms)
     weight, squares = 1.0 if tile.weight is None else tile.weight, [(x[a], x[b]) for a, b in information]
     rows = [_weighted(one, tile.mass) for one in (value, *gradient, *information.values())]
     designs = [(None, None), *((one, None) for one in x), *squares]
@@ -120,6 +143,12 @@ def _positions(likelihood: Likelihood) -> np.ndarray:
             block[...] = used + (_triangle(len(block)) if is_square else np.arange(block.size).reshape(block.shape))
             used = block.max() + 1
     return np.triu(positions) + np.triu(positions, 1).T
+
+
+def symmetric(likelihood: Likelihood, packed: Array) -> Array:
+    """(m, P, P) from a matrix that is packed as the information is."""
+    xp = namespace(packed)
+    return xp.take(np.ascontiguousarray(packed.T) if xp is np else packed.T, _positions(likelihood), axis=0).T
 
 
 def unpack(likelihood: Likelihood, order: Order, packed: Array) -> Sums:

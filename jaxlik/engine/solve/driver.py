@@ -37,6 +37,9 @@ class Maximum(NamedTuple):
     peak: Any  # (m, q, q), or None
     at_edge: Array  # (m, P)
     direction: Array  # (m, P) along which a member that did not converge is in trouble
+    # These are None unless some member is a limit, whose likelihood levels off in some directions but not in all.
+    is_lost: Array = None  # (m, P) the coordinates of β that run off
+    limits: Array = None  # (m,) the number of such directions
 
 
 class _Attempt(NamedTuple):

@@ -1,7 +1,7 @@
 """A traced function as a flat list of JAX primitives, which can be inspected, edited and run again."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -134,12 +134,12 @@ class Program:
     def makers(self) -> dict[int, Node]:
         return {value: node for node in self.nodes for value in node.outputs}
 
-    def reached_from(self, sources: Iterable[int]) -> set[int]:
-        """The values that depend on any of `sources`, themselves included."""
+    def reached_from(self, sources: Iterable[int], avoiding: Collection[int] = ()) -> set[int]:
+        """The values that depend on any of `sources`, themselves included, by a way that avoids some values."""
         reached = set(sources)
         for node in self.nodes:
             if not reached.isdisjoint(node.inputs):
-                reached.update(node.outputs)
+                reached.update(one for one in node.outputs if one not in avoiding)
         return reached
 
     def cut(self, inputs: Iterable[int], outputs: Iterable[int]) -> "Program":

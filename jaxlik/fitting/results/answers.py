@@ -16,6 +16,8 @@ _MOST_ROWS = 30
 class _Columns(Displayed):
     """Arrays of one shape, shown and exported as a table with a row for each entry."""
 
+    keys: Any = None  # of the members of a batch
+
     def _contents(self) -> tuple[str, dict[str, Any]]:
         """The caption, and the arrays by name."""
         raise NotImplementedError
@@ -24,21 +26,22 @@ class _Columns(Displayed):
         """A pandas table, with a row for each entry."""
         import pandas as pd
 
-        return pd.DataFrame(_flat(self._contents()[1]))
+        return pd.DataFrame(_flat(self._contents()[1], self.keys))
 
     def _shown(self) -> Table:
         caption, arrays = self._contents()
-        columns, size = _flat(arrays, _MOST_ROWS), max(map(np.size, arrays.values()))
+        columns, size = _flat(arrays, self.keys, _MOST_ROWS), max(map(np.size, arrays.values()))
         caption += f" (the first {_MOST_ROWS} of {size:,})" * (size > _MOST_ROWS)
         return Table(list(columns), list(zip(*columns.values())), caption)
 
 
-def _flat(columns: dict[str, Any], most: int | None = None) -> dict[str, np.ndarray]:
+def _flat(columns: dict[str, Any], keys: Any, most: int | None = None) -> dict[str, np.ndarray]:
     arrays = np.broadcast_arrays(*columns.values())
     count = arrays[0].size if most is None else min(arrays[0].size, most)
     where = np.unravel_index(np.arange(count), arrays[0].shape) if arrays[0].ndim else ()
     labels = ["index"] if len(where) == 1 else [f"index_{axis}" for axis in range(len(where))]
-    return dict(zip(labels, where)) | {name: one.flat[:count] for name, one in zip(columns, arrays)}
+    named = {} if keys is None else {"key": keys[where[0]]}
+    return named | dict(zip(labels, where)) | {name: one.flat[:count] for name, one in zip(columns, arrays)}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -52,6 +55,7 @@ class Estimate(_Columns):
     level: float
     method: str = "wald"
     is_selected: bool = False
+    keys: Any = None
 
     def _contents(self) -> tuple[str, dict[str, Any]]:
         caveat = ", which ignores the selection of the model" * self.is_selected
@@ -74,6 +78,7 @@ class Profile(_Columns):
     estimate: Any
     adjustment: Any
     cutoff: Any
+    keys: Any = None
 
     def _contents(self) -> tuple[str, dict[str, Any]]:
         caption = f"Profile likelihood of {self.name}"
@@ -89,6 +94,7 @@ class Hypothesis(_Columns):
     df: Any
     pvalue: Any
     eigenvalues: np.ndarray
+    keys: Any = None
 
     def adjusted(self, method: str = "bh") -> Any:
         """P-values that allow for testing every member of a batch. Members without a p-value do not count.
@@ -112,6 +118,7 @@ class Bootstrap(_Columns):
     estimates: np.ndarray
     failures: Any
     _degrees: Any = np.inf
+    keys: Any = None
 
     def cov(self) -> np.ndarray:
         """The covariance of the replicates."""

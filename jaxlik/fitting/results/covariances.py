@@ -9,17 +9,24 @@ from jaxlik.data.tables import as_factor
 from jaxlik.engine import entrywise, linalg
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError, check_choice
+from jaxlik.fitting import robust
 from jaxlik.fitting.batch import Batch
+from jaxlik.fitting.deletion import deletions
 from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.solve import solve
 from jaxlik.inference import leverage
 from jaxlik.inference.matching import Matching, match
 
-KINDS = ("sandwich", "model", "opg", "cluster", "hac", "conditional", "jackknife")
+KINDS = ("robust", "sandwich", "model", "opg", "cluster", "hac", "conditional", "jackknife")
 Meat = Callable[[Maxima], np.ndarray]  # (m or 1, P, P): the covariance of z
+Degrees = Callable[[Maxima, np.ndarray], np.ndarray]  # as `robust.degrees`
+_ELSEWHERE = {"hc0": "sandwich", "cr0": "cluster", "cr1": "cluster", "hc3": "jackknife", "cr3": "jackknife"}
+_ELSEWHERE |= dict.fromkeys(("hc1", "hc2", "cr2"), "robust")
 Regressors = Mapping[str, bool]  # columns of the data, and whether each is a factor
 
 
-def default_kind(batch: Batch) -> str:
+def plain_kind(batch: Batch) -> str:
+    """The sandwich that suits the data, without corrections."""
     dataset = batch.dataset
     return "cluster" if dataset.cluster is not None else "sandwich" if dataset.lags is None else "hac"
 
@@ -50,11 +57,13 @@ def why_not(batch: Batch, kind: str) -> str:
 
 def checked_kind(batch: Batch, kind: str | None) -> str:
     """The kind, once it is known to apply."""
-    kind = default_kind(batch) if kind is None else kind
+    kind = "robust" if kind is None else kind
+    if isinstance(kind, str) and kind.lower() in _ELSEWHERE:
+        raise InputError(f"There is no covariance {kind!r}. The nearest is {_ELSEWHERE[kind.lower()]!r}.")
     check_choice("covariance", kind, KINDS)
     if reason := why_not(batch, kind):
         raise InputError(f"With {reason} the {kind!r} covariance is not valid. Use the default.")
-    if kind in ("cluster", "hac") and kind != default_kind(batch):
+    if kind in ("cluster", "hac") and kind != plain_kind(batch):
         raise InputError(f"The {kind!r} covariance needs a fit with {'lags' if kind == 'hac' else 'cluster'}=.")
     return kind
 
@@ -64,12 +73,13 @@ def meat_of(batch: Batch, kind: str | None) -> Meat:
     if kind == "conditional":
         return Conditional(regressors_of(batch.layout.binding))
     meats = {"model": model_meat, "opg": _opg, "jackknife": _jackknife, "sandwich": lambda one: one.row_meat}
+    meats["robust"] = lambda maxima: maxima.by_pieces(robust.work(maxima), robust.meat)
     return meats.get(kind, lambda one: one.default_meat[0])
 
 
-def degrees(clusters: np.ndarray, kind: str | None) -> np.ndarray:
-    """G − 1 where a covariance is made from G clusters, and otherwise infinity. `clusters` is NaN without any."""
-    return np.where(np.isnan(clusters) | (kind not in (None, "cluster", "jackknife")), np.inf, clusters - 1)
+def degrees(clusters: np.ndarray, kind: str) -> np.ndarray:
+    """G − 1 where a plain covariance is made from G clusters, and otherwise infinity. `clusters` is NaN without any."""
+    return np.where(np.isnan(clusters) | (kind not in ("robust", "cluster", "jackknife")), np.inf, clusters - 1)
 
 
 def variances(slopes: np.ndarray, meat: np.ndarray) -> np.ndarray:
@@ -92,42 +102,35 @@ def _opg(maxima: Maxima) -> np.ndarray:
     return linalg.product(root, linalg.transpose(root))
 
 
-def _over_rows(maxima: Maxima, kernel: Callable) -> np.ndarray:
-    totals = maxima.problem.total(kernel, maxima.phi, maxima.covariance_theta).reshape(maxima.root.shape)
-    return linalg.congruence(linalg.transpose(maxima.root_theta), totals)
-
-
-def _over_clusters(maxima: Maxima, vectors: Callable[[Maxima, np.ndarray], np.ndarray]) -> np.ndarray:
-    """Σ v vᵀ over some vectors of each cluster, given the flat (m G, P, P) informations."""
-    size = maxima.phi.shape[1]
-    totals = np.empty((len(maxima), size, size))
-    require_memory(32.0 * maxima.clusters * size**2, "The information of every cluster")
-    for index, piece in maxima.pieces(maxima.clusters * size**2):
-        found = vectors(piece, piece.cluster_information().reshape(-1, size, size)).reshape(len(index), -1, size)
-        totals[index] = linalg.transpose(found) @ found
-    return totals
-
-
 def _jackknife(maxima: Maxima) -> np.ndarray:
-    if maxima.batch.dataset.cluster is None:
-        return _over_rows(maxima, leverage.jackknife_totals) * (1 - 1 / maxima.sizes)[:, None, None]
-
-    def steps(piece: Maxima, information: np.ndarray) -> np.ndarray:
-        scores, count = piece.scores(by_cluster=True)
-        scores = scores * np.sqrt(1 - 1 / (count > 0).sum(axis=1))[:, None, None]
-        return entrywise.stacked(leverage.Units.of(information, scores.reshape(len(information), -1)).deletion_step())
-
-    return _over_clusters(maxima, steps)
+    return maxima.by_pieces((maxima.clusters * maxima.size + maxima.longest) * (maxima.size + 6), _jackknife_of_piece)
 
 
-def sole_support(maxima: Maxima) -> np.ndarray:
-    """(m, P): the share of each estimate's model-based variance that rests on a single row or cluster."""
-    if maxima.batch.dataset.cluster is None:
-        part = _over_rows(maxima, leverage.sole_totals)
+def _jackknife_of_piece(maxima: Maxima) -> np.ndarray:
+    """From one Newton step for each unit, or from a refit where its leverage is high."""
+    problem, arguments = maxima.problem, (maxima.phi, maxima.covariance_theta)
+    if maxima.clusters:
+        units, scores, count = maxima.cluster_units()
+        steps, count = entrywise.stacked(units.deletion_step()).reshape(scores.shape), 1.0 * (count > 0)
+        total, shares = linalg.transpose(steps) @ steps, entrywise.largest(units.shares).reshape(count.shape)
     else:
-        directions = lambda _, information: entrywise.stacked(leverage.Units.of(information).sole_directions())
-        part = _over_clusters(maxima, lambda *clusters: linalg.transpose(directions(*clusters)))
-    return variances(maxima.spread, part) / variances(maxima.spread, model_meat(maxima))
+        totals = problem.total(leverage.jackknife_totals, *arguments).reshape(maxima.root.shape)
+        total = linalg.congruence(linalg.transpose(maxima.root_theta), totals)
+        if problem.rows.is_streamed or not (problem.total(leverage.row_totals, *arguments)[:, 0] > 0).any():
+            return total * (1 - 1 / maxima.sizes)[:, None, None]
+        shares, count = problem.collect(leverage.counted_leverages, *arguments)
+        steps = problem.collect(leverage.deletion_scores, *arguments) @ maxima.root_theta
+    found = deletions(maxima, shares, count, solve)
+    owner, unit, phi = (one[found.is_interior] for one in found[:3])
+    to_standard = linalg.transpose(maxima.root) @ maxima.maximum.information
+    exact, step = linalg.apply(to_standard[owner], phi - maxima.phi[owner]), steps[owner, unit]
+    np.add.at(total, owner, (linalg.outer(exact, exact) - linalg.outer(step, step)) * count[owner, unit, None, None])
+    return total * (1 - 1 / count.sum(axis=1))[:, None, None]
+
+
+def unseen_share(maxima: Maxima) -> np.ndarray:
+    """(m, P): the share of each estimate's model-based variance that lies in directions that no score sees."""
+    return variances(maxima.spread, robust.unseen(maxima)) / variances(maxima.spread, model_meat(maxima))
 
 
 def regressors_of(*bindings: Binding) -> Regressors:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.engine import linalg
-from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.errors import InputError
 from jaxlik.fitting.evaluate import evaluate
 from jaxlik.fitting.maxima import Maxima
@@ -109,8 +108,8 @@ def leverage(results: "Results", *, clusters: bool = False) -> np.ndarray:
         return maxima.problem.collect(counted_leverages, maxima.phi, maxima.covariance_theta)
 
     def of_clusters(maxima: Maxima) -> tuple[np.ndarray, np.ndarray]:
-        require_memory(32.0 * maxima.clusters * results._layout.size**2, "The information of every cluster")
         information = np.nan_to_num(maxima.cluster_information())
         return np.linalg.eigvalsh(information)[..., -1], maxima.scores(by_cluster=True)[1]
 
-    return _by_unit(results, of_clusters if clusters else of_rows, clusters=clusters)
+    # Where other rows have negative information, as outliers can, one row may hold more than the total.
+    return np.clip(_by_unit(results, of_clusters if clusters else of_rows, clusters=clusters), 0.0, 1.0)

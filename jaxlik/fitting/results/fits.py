@@ -10,12 +10,13 @@ import numpy as np
 from jaxlik.engine import linalg
 from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import check_choice
+from jaxlik.fitting import robust
 from jaxlik.fitting.large import chosen_variances
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.outcome import known
 from jaxlik.fitting.results import covariances, diagnostics, display, hypotheses, intervals, prediction
 from jaxlik.fitting.results.messages import STATUS_NAMES, message
-from jaxlik.fitting.results.per_member import criterion, gather, in_sample_criterion
+from jaxlik.fitting.results.per_member import criterion, fetched, gather, in_sample_criterion
 from jaxlik.fitting.solve import Solution
 from jaxlik.model.model import Model
 
@@ -35,6 +36,10 @@ class Results:
         if not self._is_single:
             return np.array(values, order="C")
         return values[0].copy() if values.ndim > 1 else values[:1].tolist()[0]
+
+    @property
+    def _keys(self) -> Any:
+        return None if self._is_single else self.keys
 
     def _gather(self, function: Callable[[Maxima], np.ndarray], *shape: int, work: float = 0) -> np.ndarray:
         return gather(self._solution, function, *shape, work=work)
@@ -106,7 +111,7 @@ class Results:
 
     @property
     def effective_params(self) -> Any:
-        """tr(J⁻¹K), with the K of the default covariance."""
+        """tr(J⁻¹K), with K by cluster or with lags if the fit has them."""
         return self._out(self._outcome.trace)
 
     @property
@@ -131,7 +136,7 @@ class Results:
 
     @property
     def loo(self) -> Any:
-        """The one-step leave-one-out loss, of rows or of clusters, on the scale of `tic`."""
+        """The leave-one-out loss of rows or clusters, on the scale of `tic`: one step, or a refit at high leverage."""
         self._solution.with_leave_one_out(np.ones(len(self._solution), bool))
         return self._out(criterion(self._solution, "loo"))
 
@@ -174,38 +179,76 @@ class Results:
 
     @property
     def information_ratios(self) -> np.ndarray:
-        """The eigenvalues of J⁻¹K, largest first, with the default covariance's K. All are 1 if the model is right.
+        """The eigenvalues of J⁻¹K, largest first, with K as in `effective_params`. All are 1 if the model is right.
 
         Each is the true variance of some combination of the estimates, over the variance that the model claims for it.
         """
         return self._out(self._gather(lambda one: covariances.ratios(one, one.default_meat[0]), self._layout.size))
 
-    @property
-    def default_kind(self) -> str:
-        """The kind of covariance that `cov` and `se` give unless told otherwise."""
-        return covariances.default_kind(self._batch)
+    default_kind = "robust"
 
     def _meat(self, kind: str | None) -> covariances.Meat:
         return covariances.meat_of(self._batch, kind)
 
-    def _degrees(self, kind: str | None) -> np.ndarray:
-        """(m,): the degrees of freedom of the t distribution that goes with a kind of covariance."""
-        return covariances.degrees(self._outcome.clusters, kind)
+    def _is_robust(self, kind: str | None) -> bool:
+        return covariances.checked_kind(self._batch, kind) == "robust" and not self._batch.is_matrix_free
+
+    def _degrees(self, kind: str | None) -> covariances.Degrees:
+        """For the t distribution that goes with a kind of covariance."""
+        if self._is_robust(kind):
+            return robust.degrees
+        degrees = covariances.degrees(self._outcome.clusters, kind or "robust")
+        return lambda maxima, slopes: np.broadcast_to(degrees[maxima.index, None], slopes.shape[:2])
+
+    def _df(self, kind: str | None) -> np.ndarray:
+        """(m, k): those of the parameters."""
+        if self._is_robust(kind):
+            return self._robust_df
+        degrees = covariances.degrees(self._outcome.clusters, kind or "robust")
+        return np.broadcast_to(degrees[:, None], self._outcome.beta.shape)
+
+    @cached_property
+    def _robust_df(self) -> np.ndarray:
+        return fetched(self._solution, robust.own_degrees, needs_n=True)
+
+    @cached_property
+    def _robust_se(self) -> np.ndarray:
+        return fetched(self._solution, robust.errors)
+
+    @property
+    def df(self) -> np.ndarray:
+        """The degrees of freedom of each parameter's default interval and test: few, where few units carry it."""
+        return self._out(self._df(None))
 
     def cov(self, kind: str | None = None) -> np.ndarray:
-        """The estimate's covariance. The default is the sandwich, by cluster or with lags if the fit had those.
+        """The estimate's covariance. The default, "robust", is the sandwich by row or cluster, corrected for leverage.
 
-        `kind` is "sandwich", "cluster", "hac", "model" (J⁻¹/n), "opg" (K⁻¹/n), "conditional" (regressors fixed) or
-        "jackknife" (one Newton step for each row or cluster left out). One that does not apply is an `InputError`.
+        The other kinds are the plain "sandwich", "cluster" and "hac", "model" (J⁻¹/n), "opg" (K⁻¹/n), "conditional"
+        (regressors fixed) and "jackknife". One that does not apply is an `InputError`.
         """
         meat = self._meat(kind)
         return self._matrix(lambda maxima: linalg.congruence(maxima.spread, meat(maxima)))
 
     def _se(self, kind: str | None) -> np.ndarray:
-        meat = self._meat(kind)
-        if kind in (None, self.default_kind, "model"):
+        if self._is_robust(kind):
+            return self._robust_se
+        if kind in (None, "robust", covariances.plain_kind(self._batch), "model"):
             return self._outcome.model_se if kind == "model" else self._outcome.se
+        meat = self._meat(kind)
         return np.sqrt(self._gather(lambda one: covariances.variances(one.spread, meat(one)), self._layout.size))
+
+    def _chosen_se(self, kind: str | None, positions: Sequence[int]) -> np.ndarray:
+        if not self._batch.is_matrix_free:
+            return self._se(kind)[:, positions]
+        found, kind = (
+            np.full((len(self._solution), len(positions)), np.nan),
+            covariances.checked_kind(self._batch, kind),
+        )
+        kind = covariances.plain_kind(self._batch) if kind == "robust" else kind
+        with self._batch.backend.computing():
+            for i in np.flatnonzero(self._outcome.status == Status.CONVERGED):
+                found[i] = chosen_variances(self._batch.take(np.array([i])), self._outcome.beta[i], positions, kind)
+        return np.sqrt(found)
 
     def se(self, kind: str | None = None, *, names: Sequence[str] | None = None) -> np.ndarray:
         """Standard errors: the roots of the diagonal of `cov(kind)`, for all parameters or for those in `names`."""
@@ -217,14 +260,7 @@ class Results:
         names = [names] if isinstance(names, str) else list(names)
         for name in names:
             check_choice("parameter", name, known)
-        positions = [known[name] for name in names]
-        if not self._batch.is_matrix_free:
-            return self._out(self._se(kind)[:, positions])
-        found, kind = np.full((len(self._solution), len(names)), np.nan), covariances.checked_kind(self._batch, kind)
-        with self._batch.backend.computing():
-            for i in np.flatnonzero(self._outcome.status == Status.CONVERGED):
-                found[i] = chosen_variances(self._batch.take(np.array([i])), self._outcome.beta[i], positions, kind)
-        return self._out(np.sqrt(found))
+        return self._out(self._chosen_se(kind, [known[name] for name in names]))
 
     confint = intervals.confint
     derive = intervals.derive

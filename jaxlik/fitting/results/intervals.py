@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxlik.errors import InputError, check_choice, check_probability, check_whole
+from jaxlik.fitting import robust
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.results.answers import Bootstrap, Estimate, Profile
-from jaxlik.fitting.results.covariances import need_likelihood, variances
+from jaxlik.fitting.results.covariances import checked_kind, need_likelihood, variances
 from jaxlik.fitting.results.quantities import Quantities, positions_of
 from jaxlik.fitting.results.resampling import Resampler
-from jaxlik.fitting.results.restricted import Refits, profile_ends
+from jaxlik.fitting.results.restricted import Refits, one_sided_ends, profile_ends
 from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, reported_scales, wald, wald_by_column
 from jaxlik.inference.intervals import critical_value, percentiles, replicate_spread
 
@@ -22,10 +23,16 @@ _LINKS = {"identity": IDENTITY, "log": LOG, "logit": LOGIT}
 Function = Callable[[dict[str, Any]], Any]
 
 
-def wald_intervals(results: "Results", level: float, kind: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The (m, k) standard errors, and the (m, k, 2) intervals."""
-    quantile, se = critical_value(level, results._degrees(kind)), results._se(kind)
-    return se, wald_by_column(reported_scales(results._layout), results._outcome.estimate, se * quantile[:, None])
+def wald_intervals(
+    results: "Results", level: float, kind: str | None, positions: Sequence[int] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The (m, r) standard errors, and the (m, r, 2) intervals, of some parameters or of all."""
+    check_probability("level", level)
+    where: Any = slice(None) if positions is None else positions
+    se = results._se(kind) if positions is None else results._chosen_se(kind, positions)
+    scales = np.array(reported_scales(results._layout), object)[where].tolist()
+    margin = se * critical_value(level, results._df(kind)[:, where])
+    return se, wald_by_column(scales, results._outcome.estimate[:, where], margin)
 
 
 def confint(
@@ -50,7 +57,9 @@ def confint(
     layout = results._layout
     positions = list(range(layout.size)) if names is None else positions_of(layout, names)
     if method == "wald" or not positions:
-        return results._out(wald_intervals(results, level, kind)[1][:, positions])
+        if names is None and results._batch.is_matrix_free:
+            raise results._batch.no_matrices()
+        return results._out(wald_intervals(results, level, kind, positions)[1])
     if method == "profile":
         return results._out(_with_errors(results, Quantities.named(layout, positions, ""), level, kind, True)[..., 2:])
     plan, chosen = (
@@ -60,22 +69,38 @@ def confint(
     return results._out(_percentiles(results, plan, chosen, len(positions), level)[..., 1:])
 
 
+def _margins(
+    results: "Results", maxima: Maxima, slopes: np.ndarray, level: float, kind: str | None
+) -> tuple[np.ndarray, ...]:
+    """For (m, r, P) slopes: the standard errors, the Wald margins, and the margins that a profile should reach."""
+    se, own = np.sqrt(variances(slopes, results._meat(kind)(maxima))), (slopes**2).sum(axis=2)
+    margin = se * critical_value(level, results._degrees(kind)(maxima, slopes[:, :, None]))
+    if not results._is_robust(kind):
+        return se, margin, margin
+    flattening = np.maximum(robust.flattening(maxima, slopes[:, :, None]), 1e-12)
+    return se, margin, np.sqrt(own * np.log1p(flattening * margin**2 / own) / flattening)
+
+
 def _with_errors(
     results: "Results", quantities: Quantities, level: float, kind: str | None, is_profile: bool
 ) -> np.ndarray:
-    """(m, r, 4): the working value, its standard error, and the ends of the profile interval if that is wanted."""
-    meat, quantile = results._meat(kind), critical_value(level, results._degrees(kind))
+    """(m, r, 4): the working value, its standard error, and the profile's ends, or else the Wald margin twice."""
+    checked_kind(results._batch, kind)
+    check_probability("level", level)
     if is_profile:
         need_likelihood(results._batch, "a profile likelihood")
 
     def found(maxima: Maxima) -> np.ndarray:
         values, slopes = quantities.at(maxima)
-        se = np.sqrt(variances(slopes, meat(maxima)))
-        first = np.stack([values, se], axis=2)
+        se, margin, reach = _margins(results, maxima, slopes, level, kind)
         if not is_profile:
-            return first
-        ends = profile_ends(maxima, quantities, se * quantile[maxima.index, None])
-        return np.concatenate([first, quantities.reported(ends)], axis=2)
+            return np.stack([values, se, margin, margin], axis=2)
+        ends = profile_ends(maxima, quantities, reach)
+        if quantities.program is None and maxima.edges.any():
+            # No score shows the variance of what has run off, so its limit is the model's own.
+            fall = float(critical_value(level, np.array(np.inf))) ** 2
+            ends = np.where(np.isnan(ends), one_sided_ends(maxima, np.asarray(quantities.positions), fall), ends)
+        return np.concatenate([np.stack([values, se], axis=2), quantities.reported(ends)], axis=2)
 
     count, size = len(quantities), results._layout.size + 4
     return results._gather(found, count, 4, work=count * size * (2 * size + 24 if is_profile else 2))
@@ -125,11 +150,10 @@ def derive(
     if link != "identity" and ((found[..., 0] < scale.low) | (found[..., 0] > scale.high)).any():
         raise InputError(f"link={link!r} needs values between {scale.low:g} and {scale.high:g}, and these are not.")
     if method == "wald":
-        margin = found[..., 1] * critical_value(level, results._degrees(kind))[:, None]
-        found[..., 2:] = wald(scale, found[..., 0], margin)
+        found[..., 2:] = wald(scale, found[..., 0], found[..., 2])
     found[..., 2:] = np.clip(found[..., 2:], scale.low, scale.high)
     estimate, se, lower, upper = (results._out(found[..., j].reshape(-1, *quantities.shape)) for j in range(4))
-    return Estimate(estimate, se, lower, upper, level, method, results._solution.is_selected)
+    return Estimate(estimate, se, lower, upper, level, method, results._solution.is_selected, results._keys)
 
 
 def profile(
@@ -156,26 +180,28 @@ def profile(
         raise InputError(f"A profile is of one number, but {quantity.label} has {len(quantity)}.")
     grid = None if values is None else quantity.working(numbers(values, (members, -1), "values")[:, None])[:, 0]
     points = points if grid is None else grid.shape[1]
-    meat, quantile = results._meat(kind), critical_value(level, results._degrees(kind))
+    checked_kind(results._batch, kind)
+    check_probability("level", level)
 
     def curve(maxima: Maxima) -> np.ndarray:
-        """The values, their log-likelihoods, then the estimate and the adjustment."""
+        """The values, their log-likelihoods, then the estimate, the adjustment and the cutoff."""
         centre, slopes = quantity.at(maxima)
-        variance, own = variances(slopes, meat(maxima)), (slopes**2).sum(axis=2)
-        margin = np.sqrt(variance) * quantile[maxima.index, None]
+        (se, _, margin), own = _margins(results, maxima, slopes, level, kind), (slopes**2).sum(axis=2)
         targets = _grid(maxima, quantity, centre, margin, points) if grid is None else grid[maxima.index]
         loglik, (owner, point) = np.full(targets.shape, np.nan), np.nonzero(np.isfinite(targets) & (own > 0))
         if len(owner):
             refits = Refits.of_each(maxima, quantity, owner, 0 * owner)
             loglik[owner, point] = refits.at(targets[owner, point, None])[1]
         targets, centre = (quantity.reported(one[:, None])[:, 0] for one in (targets, centre))
-        return np.concatenate([targets, loglik, centre, variance / own], axis=1)
+        return np.concatenate([targets, loglik, centre, se**2 / own, (margin / se) ** 2], axis=1)
 
-    found = results._gather(curve, 2 * points + 2, work=points * (layout.size + 8) ** 2)
-    where, loglik, (estimate, adjustment) = found[:, :points], found[:, points:-2], found[:, -2:].T
+    found = results._gather(curve, 2 * points + 3, work=points * (layout.size + 8) ** 2)
+    where, loglik, (estimate, adjustment, cutoff) = found[:, :points], found[:, points:-3], found[:, -3:].T
     with np.errstate(all="ignore"):
         statistic = np.maximum(2 * (results._outcome.loglik[:, None] - loglik), 0.0) / adjustment[:, None]
-    return Profile(quantity.label, *map(results._out, (where, loglik, statistic, estimate, adjustment, quantile**2)))
+    return Profile(
+        quantity.label, *map(results._out, (where, loglik, statistic, estimate, adjustment, cutoff)), results._keys
+    )
 
 
 def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = None, *, seed: int = 0) -> Bootstrap:
@@ -190,7 +216,7 @@ def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = Non
     )
     plan.warn()
     parts = found, plan.failures, plan.degrees(results._outcome.clusters)
-    return Bootstrap(results.names, plan.kind, *map(results._out, parts))
+    return Bootstrap(results.names, plan.kind, *map(results._out, parts), results._keys)
 
 
 def numbers(given: Any, shape: tuple[int, int], label: str) -> np.ndarray:

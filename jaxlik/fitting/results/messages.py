@@ -20,6 +20,15 @@ def message(solution: Solution, member: int, *, name_rows: bool) -> str:
     blamed = listing(names[blame != 0], 8) or "the parameters"
     if status == Status.CONVERGED:
         return "Converged to a verified maximum." + _notes(solution, member)
+    if outcome.limits[member]:
+        lost = listing((_course(solution, member, j) for j in np.flatnonzero(outcome.is_lost[member]).tolist()), 8)
+        cause = "The maximum is on the edge of the domain in some rows"
+        if status == Status.DIVERGED:
+            cause = "There is no finite maximum, as with separation or a level that has only zeros"
+        return (
+            f"{cause}: {lost}. The other estimates and errors are those of that limit. For what has run off, use "
+            "likelihood-ratio tests and profile intervals." + _notes(solution, member)
+        )
     if status == Status.BOUNDARY:
         edges = [_course(solution, member, j) for j in np.flatnonzero(outcome.at_edge[member]).tolist()]
         return (
@@ -111,12 +120,18 @@ def _invalid_start(solution: Solution, member: int, name_rows: bool) -> str:
 
 
 def batch_message(solution: Solution, keys: np.ndarray) -> str:
-    """Counts of the members that did not converge, and the first one's message."""
+    """Counts of the members that did not converge or are on a boundary, and the first one's message."""
     troubled = np.flatnonzero(solution.outcome.status)
+    troubled = troubled[np.argsort(solution.outcome.status[troubled] == Status.BOUNDARY, kind="stable")]
     counts = Counter(STATUS_NAMES[np.sort(solution.outcome.status[troubled])].tolist())
     key = keys[troubled[:1]].tolist()[0]
+    edges, parts = counts.pop("boundary", 0), []
+    if counts:
+        kinds = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+        parts.append(f"{counts.total():,} of {len(solution):,} fits did not converge: {kinds}.")
+    if edges:
+        parts.append(f"{edges:,} of {len(solution):,} fits have their maximum on a boundary.")
     return (
-        f"{len(troubled):,} of {len(solution):,} fits did not converge: "
-        f"{', '.join(f'{count:,} {name}' for name, count in counts.items())}. See .status and .message. "
+        f"{' '.join(parts)} See .status and .message. "
         f"The first is {key!r}: {message(solution, troubled[0], name_rows=False)}"
     )

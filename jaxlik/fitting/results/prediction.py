@@ -8,7 +8,7 @@ import scipy
 from jaxlik.engine import linalg
 from jaxlik.engine.runtime.memory import require_memory
 from jaxlik.engine.solve.driver import Status
-from jaxlik.errors import InputError, check_whole, did_you_mean
+from jaxlik.errors import InputError, check_probability, check_whole, did_you_mean
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.evaluate import evaluate, in_data_order, on_new_data, unknown_rows
 from jaxlik.fitting.results import queries
@@ -106,7 +106,8 @@ def predict(
     if level is not None:
         meat, size = results._meat(kind), results._layout.size
         covariance = results._gather(lambda maxima: linalg.congruence(maxima.root_beta, meat(maxima)), size, size)
-        margins = covariance, critical_value(level, results._degrees(kind))
+        check_probability("level", level)
+        margins = covariance, results._df(kind)
     found = {name: _predicted(rows, *one, p, level, margins) for name, one in wanted.items()}
     return found if what == "parameters" else found[what]
 
@@ -117,19 +118,29 @@ def _parameter(name: str, one: Parameter) -> tuple[Query, list[Elementwise]]:
 
 
 def _predicted(rows: AskedRows, query: Query, scales: list[Elementwise], p: Any, level: Any, margins: Any) -> Any:
-    results, covariance, length = rows.results, margins and margins[0], int(rows.batch.lengths.max())
+    results, length = rows.results, int(rows.batch.lengths.max())
     leading = [[]] if p is None else [[np.full((1, length), one)] for one in p.ravel()]
-    parts = [evaluate(rows.batch, query, rows.beta, one, covariance=covariance) for one in leading]
-    found = np.stack(parts, axis=-1) if np.ndim(p) else parts[0]
+
+    def evaluated(covariance: np.ndarray | None) -> Any:
+        parts = [evaluate(rows.batch, query, rows.beta, one, covariance=covariance) for one in leading]
+        return np.stack(parts, axis=-1) if np.ndim(p) else parts[0]
+
     if margins is None:
-        return results._out(rows.arranged(found))
+        return results._out(rows.arranged(evaluated(None)))
+    (covariance, df), found = margins, evaluated(margins[0])
+    degrees = np.fmin.reduce(df, axis=1, initial=np.inf).reshape(-1, *[1] * (found[0].ndim - 1))
+    if (df > degrees.reshape(-1, 1)).any():
+        # Those of the coefficients, averaged by each one's part in the prediction.
+        alone = np.nan_to_num(covariance * np.eye(df.shape[1]))
+        whole, part = (rows.arranged(evaluated(one)[1]) for one in (alone, np.nan_to_num(alone / df[:, None])))
+        degrees = np.divide(whole, part, out=np.full_like(whole, np.inf), where=part > 0)
     estimate, variance = map(rows.arranged, found)
     se = np.sqrt(np.maximum(variance, 0.0))
     se[(se == 0) & results._outcome.at_edge.any(axis=1).reshape(-1, *[1] * (se.ndim - 1))] = np.nan
     shape = len(se), -1, len(scales)
-    ends = wald_by_column(scales, estimate.reshape(shape), se.reshape(shape) * margins[1][:, None, None])
+    ends = wald_by_column(scales, estimate.reshape(shape), (se * critical_value(level, degrees)).reshape(shape))
     estimate, se, lower, upper = map(results._out, (estimate, se, *np.moveaxis(ends.reshape(*se.shape, 2), -1, 0)))
-    return Estimate(estimate, se, lower, upper, level, is_selected=results._solution.is_selected)
+    return Estimate(estimate, se, lower, upper, level, "wald", results._solution.is_selected, results._keys)
 
 
 def simulate(results: "Results", data: Any = None, *, replicates: int | None = None, seed: int = 0) -> np.ndarray:

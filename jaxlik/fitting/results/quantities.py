@@ -13,9 +13,11 @@ from jaxlik.engine.arrays import padded, size_class
 from jaxlik.engine.runtime.compiled import compiled
 from jaxlik.engine.trace.program import Array, Program
 from jaxlik.errors import InputError, did_you_mean
+from jaxlik.fitting import robust
 from jaxlik.fitting.layout import Layout
 from jaxlik.fitting.maxima import Maxima
 from jaxlik.fitting.penalties import program_of
+from jaxlik.fitting.results.covariances import variances
 from jaxlik.fitting.results.scales import IDENTITY, LOG, LOGIT, reported_scales, to_scale
 from jaxlik.model.links import Elementwise
 
@@ -99,10 +101,13 @@ class Quantities:
         """(m, r) working values."""
         return beta[:, self.positions] if self.program is None else self._run(_values, beta)
 
-    def at(self, maxima: Maxima, beta: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def at(
+        self, maxima: Maxima, beta: np.ndarray | None = None, *, with_lost: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The (m, r) working values at the maximum or at `beta`, and their (m, r, P) derivatives in z.
 
-        A value is NaN if it needs a level that the member lacks. Its derivatives are NaN if it has no standard error.
+        A value is NaN if it needs a level that the member lacks. Its derivatives are NaN if it has no standard error,
+        unless that is only because it has run off to a limit, and `with_lost`.
         """
         beta, keep = maxima.beta if beta is None else beta, maxima.batch.keep
         is_absent = np.broadcast_to(~maxima.coordinates.is_active & (True if keep is None else keep), beta.shape)
@@ -115,8 +120,11 @@ class Quantities:
             slopes = linalg.product(np.where(maxima.is_moving[:, None], in_beta, 0.0), maxima.root_beta)
         if self.positions is None:
             is_stuck = ~slopes.any(axis=2) & maxima.maximum.at_edge.any(axis=1, keepdims=True)
+            if maxima.limits.any() and not with_lost:
+                is_unseen = variances(slopes, robust.unseen(maxima)) > (slopes**2).sum(axis=2) / 2
+                is_stuck |= is_unseen & (maxima.limits > 0)[:, None]
         else:
-            is_stuck = ~maxima.is_moving[:, self.positions]
+            is_stuck = ~(maxima.is_moving if with_lost else maxima.has_error)[:, self.positions]
         return np.where(is_void, np.nan, values), np.where((is_void | is_stuck)[:, :, None], np.nan, slopes)
 
     def reported(self, working: np.ndarray) -> np.ndarray:
@@ -124,15 +132,13 @@ class Quantities:
         parts = [np.clip(one.reported(working[:, j], ()), one.low, one.high) for j, one in enumerate(self.scales)]
         return np.stack(parts, axis=1)
 
-    def working(self, reported: np.ndarray) -> np.ndarray:
-        """The inverse of `reported`, for values that the user gave."""
+    def working(self, reported: np.ndarray, *, with_edges: bool = False) -> np.ndarray:
+        """The inverse of `reported`, for values that the user gave. An edge of the domain is infinite."""
         with np.errstate(all="ignore"):
             found = np.stack([to_scale(one, reported[:, j]) for j, one in enumerate(self.scales)], axis=1)
-        if not np.isfinite(found).all():
-            raise InputError(
-                f"{reported[~np.isfinite(found)][0]:g} is not inside the domain of {self.label}. On its edge the usual "
-                "theory fails: compare the simpler model with jl.select."
-            )
+        has_edges = np.array([with_edges and one.name != "identity" for one in self.scales])
+        if (is_outside := np.isnan(found) | (np.isinf(found) & ~has_edges)).any():
+            raise InputError(f"{reported[is_outside][0]:g} is not inside the domain of {self.label}.")
         return found
 
 

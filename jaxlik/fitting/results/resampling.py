@@ -89,7 +89,7 @@ class Resampler:
         """The replicates in order, as many at a time as memory holds the draws of; and the member that owns each."""
         batch, count, tiling, backend = maxima.batch, self.replicates, None, maxima.batch.backend
         if self.kind == "parametric":
-            batch = _with_real_response(_with_rows_repeated(batch), maxima.beta)
+            batch = with_real_response(_with_rows_repeated(batch), maxima.beta)
         longest = int(batch.lengths.max())
         step = max(backend.chunk_elements // (4 * longest), 1)
         step = -(-count // -(-count // step))  # equal parts waste no tile, and share their compiled code
@@ -184,7 +184,7 @@ def _with_rows_repeated(batch: Batch) -> Batch:
     )
 
 
-def _with_real_response(batch: Batch, beta: np.ndarray) -> Batch:
+def with_real_response(batch: Batch, beta: np.ndarray) -> Batch:
     """A continuous response may have been recorded as integers, which its simulated values are not."""
     binding, dataset = batch.layout.binding, batch.dataset
     response = binding.model.response

@@ -22,6 +22,7 @@ from jaxlik.inference.meat import whitener
 
 _STIFFNESS = 100.0  # the penalty's curvature over the likelihood's. More would slow Newton's method on a curved valley
 _MOST_ROUNDS = 25
+_RETURN = 10.0  # about how far a coordinate has run, on its log scale, beyond where the likelihood levels off
 
 
 class _Spring(NamedTuple):
@@ -158,4 +159,42 @@ def profile_ends(maxima: Maxima, quantities: Quantities, margins: np.ndarray) ->
         return np.sqrt(np.maximum(2 * (top[index] - loglik), 0.0)) / np.abs(margin * refits.white[:, 0, 0])[index]
 
     ends[owner, which, side] = centre + crossings(height, len(owner)) * gain
+    return ends
+
+
+def _has_run_off(maxima: Maxima) -> np.ndarray:
+    return maxima.is_ranked[:, None] & maxima.coordinates.is_free & ~maxima.has_error
+
+
+def held_at(maxima: Maxima, owner: np.ndarray, is_held: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """(M,): the highest log-likelihood of members `owner` with some coordinates of β held at these (M, P) values.
+
+    Any others that had run off start from 0, since from the edge they would feel no pull back.
+    """
+    batch = copies_of(maxima.batch, owner, maxima.beta)
+    keep = ~is_held if batch.keep is None else batch.keep & ~is_held
+    start = np.where(is_held, values, np.where(_has_run_off(maxima)[owner], 0.0, maxima.beta[owner]))
+    outcome = solve(replace(batch, start=start, keep=keep), keep=False).outcome
+    return np.where(outcome.status <= Status.DIVERGED, outcome.loglik, np.nan)
+
+
+def one_sided_ends(maxima: Maxima, positions: np.ndarray, fall: float) -> np.ndarray:
+    """(m, r, 2) working values for those coordinates that have run off, and NaN for the others.
+
+    The finite end is where twice the log-likelihood has fallen by this much.
+    """
+    has_run_off = _has_run_off(maxima)[:, positions]
+    ends, (owner, which) = np.full((*has_run_off.shape, 2), np.nan), np.nonzero(has_run_off)
+    edge, is_held = maxima.beta[owner, positions[which]], np.arange(maxima.size) == positions[which, None]
+
+    def end(side: float) -> np.ndarray:
+        def height(index: np.ndarray, x: np.ndarray) -> np.ndarray:
+            values = edge[index] + side * (_RETURN + np.log(x))
+            loglik = held_at(maxima, owner[index], is_held[index], values[:, None])
+            return np.sqrt(np.maximum(2 * (maxima.maximum.value[owner[index]] - loglik), 0.0) / fall)
+
+        return edge + side * (_RETURN + np.log(crossings(height, len(owner))))
+
+    if len(owner):
+        ends[owner, which] = np.stack([end(-1.0), end(1.0)], axis=1)
     return ends

@@ -70,8 +70,6 @@ class Narrower:
             if width not in self._tilings:
                 self._tilings[width] = part.take(np.resize(np.arange(len(part)), width)).tiling
             found = solve(replace(part, pinned=self._tilings[width]), progress)
-            # Once one candidate has high leverage, all are ranked by leave-one-out, which is cheapest here.
-            self.wants_leave_one_out |= bool(found.outcome.is_leveraged.any())
             found.with_leave_one_out(np.full(len(part), self.wants_leave_one_out))
             faults |= found.faults
             for whole, values in zip(outcome, found.outcome):
