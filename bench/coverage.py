@@ -1,15 +1,20 @@
 """Coverage of 95% intervals and size of 5% tests when the model is wrong.
 
     python bench/coverage.py [--samples 4000] [--rows 500] [--seed 0]
+    python bench/coverage.py --small [--samples 4000]
 
-Every target is known in closed form. The script exits with 1 if a robust method is outside 93-97% or 3-7%.
+Every target is known in closed form. The script exits with 1 if a robust method is outside 93-97% or 3-7%;
+with --small, it marks any default that is outside 92-98%.
 """
 
 import argparse
 import sys
+import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import header, row
 
 import jaxlik as jl
 from jaxlik.render import Rounded, Table
@@ -74,7 +79,7 @@ def two_targets(rng, shape):
     fits = jl.fit_many(model, {}, over={"x": x, "y": x**2 + rng.normal(size=shape) * np.sqrt(1 + x**2)})
     centred = x - x.mean(axis=1, keepdims=True)
     targets = {"population": 0.0, "conditional": (centred * x**2).sum(axis=1) / (centred**2).sum(axis=1)}
-    kinds = ["sandwich", "jackknife", "conditional", "model"]
+    kinds = ["robust", "jackknife", "conditional", "model"]
     rows = [[label, *(coverage(fits, "x", one, kind=kind) for kind in kinds)] for label, one in targets.items()]
     return Table(["target", *kinds], rows, "A line through a parabola: coverage of the slope, %")
 
@@ -88,12 +93,58 @@ def information(rng, shape):
     return Table(["noise", "bootstrap", "asymptotic"], rows, "Information test of a normal regression: rejections, %")
 
 
+def decay(y, t, top, rate, scale):
+    return jax.scipy.stats.norm.logpdf(y, top * jnp.exp(-rate * t), scale)
+
+
+def small_cases(rng, samples, n):
+    """Each is a label, its fits, a parameter, and that parameter's target."""
+    families, arm, x, shape = jl.families, np.arange(n) % 2 * 1.0, np.linspace(-1, 1, n), (samples, n)
+    fits = lambda model, y, x=arm, **options: jl.fit_many(model, {"x": x}, over={"y": y * 1.0}, **options)
+    noise = lambda: rng.normal(size=shape)
+    yield "normal, two arms", fits(families.normal("y ~ x"), noise()), "loc.x", 0.0
+    yield "normal, noise grows with \\|x\\|", fits(families.normal("y ~ x"), noise() * (0.5 + abs(x)), x), "loc.x", 0.0
+    counts = rng.negative_binomial(5, 5 / 55, shape)
+    yield "negative binomial, two arms", fits(families.negative_binomial("y ~ x"), counts), "mean.x", 0.0
+    yield "the same counts as Poisson", fits(families.poisson("y ~ x"), counts), "mean.x", 0.0
+    yield "gamma, two arms", fits(families.gamma("y ~ x"), rng.gamma(4, 1, shape)), "mean.x", 0.0
+    yield "logistic slope", fits(families.bernoulli("y ~ x"), rng.logistic(size=shape) < x, x), "prob.x", 1.0
+    curve = jl.Model(decay, t="x", top=jl.real(init=5.0), rate=jl.real(init=1.0), scale=jl.positive())
+    yield "a user's decay curve", fits(curve, 5 * np.exp(-(x + 1)) + 0.3 * noise(), x + 1), "rate", 1.0
+    cluster = np.repeat(np.arange(n), 5)
+    y = rng.normal(size=(samples, 5 * n)) + noise()[:, cluster]
+    yield "clusters of 5, two arms", fits(families.normal("y ~ x"), y, arm[cluster], cluster=cluster), "loc.x", 0.0
+    yield "the mean of an exponential", fits(families.exponential("y"), rng.exponential(2, shape)), "mean", 2.0
+    yield "the scale of a normal", fits(families.normal("y"), noise()), "scale", 1.0
+
+
+def small_samples(samples, seed):
+    """A test covers where it does not reject the target. A sample without an answer does not count."""
+    rows = {}
+    for n in (6, 12, 30, 100):
+        for label, fits, name, target in small_cases(np.random.default_rng([seed, n]), samples, n):
+            ends = (fits.confint(names=name, method=x)[:, 0] for x in ("wald", "profile"))
+            events = [((x[:, 0] <= target) & (target <= x[:, 1]))[~np.isnan(x).any(axis=1)] for x in ends]
+            pvalues = (fits.test(name, target, method=x).pvalue for x in ("score", "lr"))
+            rates = [100 * one.mean() for one in [*events, *(p[~np.isnan(p)] >= 0.05 for p in pvalues)]]
+            cells = [f"{x:.0f}" if 91.5 <= x < 98.5 else f"**{x:.0f}**" for x in rates]
+            rows.setdefault(label, []).append(", ".join(cells))
+    print("Coverage, %, by Wald, profile, score and LR")
+    header("case", "6 rows or clusters", 12, 30, 100)
+    for label, cells in rows.items():
+        row(label, *cells)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--samples", type=int, default=4000)
     parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--small", action="store_true")
     arguments = parser.parse_args()
+    if arguments.small:
+        with warnings.catch_warnings(action="ignore", category=jl.FitWarning):
+            return small_samples(arguments.samples, arguments.seed)
     shape, generators = (arguments.samples, arguments.rows), iter(np.random.default_rng(arguments.seed).spawn(7))
 
     intervals, tests = [], []
@@ -111,12 +162,12 @@ def main():
 
     error = 100 * np.sqrt(0.05 * 0.95 / shape[0])
     print(f"{shape[0]:,} samples of {shape[1]:,} rows. The standard error of a nominal rate is {error:.2f} points.")
-    header = ["case", "Wald", "profile", "bootstrap", "model Wald", "model profile"]
-    print("", Table(header, intervals, "Coverage of 95% intervals, %"), sep="\n")
-    header = ["case", "df", "Wald", "score", "LR", "model Wald", "model score", "model LR"]
-    print("", Table(header, tests, "Rejections by 5% tests of a true null, %"), "", conditional, sep="\n")
+    titles = ["case", "Wald", "profile", "bootstrap", "model Wald", "model profile"]
+    print("", Table(titles, intervals, "Coverage of 95% intervals, %"), sep="\n")
+    titles = ["case", "df", "Wald", "score", "LR", "model Wald", "model score", "model LR"]
+    print("", Table(titles, tests, "Rejections by 5% tests of a true null, %"), "", conditional, sep="\n")
     print("", information(next(generators), shape), sep="\n")
-    covered = [one for row in intervals for one in row[1:4]] + [conditional.rows[0][1], conditional.rows[1][3]]
+    covered = [one for line in intervals for one in line[1:4]] + [conditional.rows[0][1], conditional.rows[1][3]]
     return not all(93 <= x.value <= 97 for x in covered) or not all(3 <= x.value <= 7 for r in tests for x in r[2:5])
 
 

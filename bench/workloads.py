@@ -32,7 +32,7 @@ class Workload:
 
 
 def _answers(fits):
-    return np.atleast_2d(fits.estimate), np.atleast_2d(fits.se()), np.atleast_1d(fits.tic)
+    return np.atleast_2d(fits.estimate), np.atleast_2d(fits.se("sandwich")), np.atleast_1d(fits.tic)
 
 
 def _regressors(rng, rows, width):

@@ -101,6 +101,7 @@ class Layout:
     query: Query | None = None  # in place of the log-density
     programs: Programs = field(default_factory=Programs)  # every layout that follows from this one shares them
     is_edited: bool = True  # False where the edits have proved to change the function
+    whitens: bool = True  # False where a far row would spoil that
 
     def __getstate__(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self)}

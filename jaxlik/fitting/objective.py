@@ -92,12 +92,12 @@ class TiledData:
             clusters = int(np.asarray(dataset.cluster)[inputs.part.rows].max(initial=0)) + 1
         plan = Rows.plan(dataset.lengths[as_run(sources)], whole.tiling, whole.is_ragged, clusters)
         masks = None if not whitens else part.keep is not None and len(part) > 8
-        settings = layout.reading, layout.likelihood, masks, part.penalty is not None
+        settings = layout.reading, layout.likelihood, masks, part.penalty is not None, layout.whitens
         if reader is binding:
             total, own = whole.row_numbers
             cells = inputs.part.length * (total + own * (not whole.is_ragged) * (len(sources) - 1))
             backend.require_memory(8.0 * cells, "A copy of the data")
-            rows, whitening, coupled = backend.run(_tiled, *settings, plan, inputs, leading, part.redrawn, static=4)
+            rows, whitening, coupled = backend.run(_tiled, *settings, plan, inputs, leading, part.redrawn, static=5)
         else:
             stream = partial(_Streamed, layout, inputs, whole.tiling)
             rows, whitening, coupled = _tiled(*settings, plan, inputs, (), None, stream)
@@ -193,6 +193,7 @@ def _tiled(
     likelihood: Likelihood,
     masks: bool | None,
     has_penalty: bool,
+    may_mix: bool,
     plan: Rows,
     inputs: Inputs,
     leading: Sequence[Array],
@@ -218,7 +219,10 @@ def _tiled(
         share = replace(plan, slabs=cut_grid(some := sample.every(step | 1), some.count.shape[1]))
     if masks is None or not sample.designs:
         return cut(()), Whitening([]), Packed.of(None)
-    rows, triangles = whitened(cut, len(sample.designs), share, is_masked=masks)
+    if may_mix:
+        rows, triangles = whitened(cut, len(sample.designs), share, is_masked=masks)
+    else:
+        rows, triangles = cut(()), [xp.eye(len(one))[None] for one in sample.designs]
     # A penalty can identify an aliased column, so it keeps a coordinate of its own.
     triangles, identity = list(map(_invertible, triangles)) if has_penalty else triangles, np.eye(likelihood.size)
     upper = xp.tile(identity, (max(map(len, triangles)), 1, 1))

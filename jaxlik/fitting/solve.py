@@ -19,6 +19,7 @@ from jaxlik.errors import InputError
 from jaxlik.fitting.audit import Altered, audit
 from jaxlik.fitting.batch import Batch
 from jaxlik.fitting.deletion import exact_charges
+from jaxlik.fitting.far_rows import rescued
 from jaxlik.fitting.large import solve_member
 from jaxlik.fitting.limits import with_limits
 from jaxlik.fitting.maxima import Maxima
@@ -145,7 +146,9 @@ def solve(batch: Batch, progress: Progress | None = None, *, keep: bool = True) 
             found = _solve(batch, progress, keep)
         except Altered:
             found = _solve(replace(batch, layout=replace(batch.layout, is_edited=False)), progress, keep)
-    if batch.start is None:
+    if batch.start is None and batch.redrawn is None:
+        if found.outcome.status.any() and (better := rescued(found.batch, found.outcome, solve)):
+            found = Solution(*better, found.faults, kept=[] if keep else None)
         require_declared_counts(batch, found.outcome, reads_tails=False)
     return found
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlik.errors import InputError
 
 MOST_PARTS = 4096
+_LEAST_VARIANCE = 0.01  # of a resample, as a share of the sample's
 
 
 def hoeffding(width: np.ndarray, n: float, share: np.ndarray) -> np.ndarray:
@@ -41,7 +42,9 @@ def sketched(parts: np.ndarray, seed: int) -> np.ndarray:
 
 
 class Bootstrap:
-    """The multiplier bootstrap of the largest studentised deviation, fed some candidates at a time.
+    """The bootstrap of the largest studentised deviation, fed some candidates at a time.
+
+    Each resample has its own standard error, since with a skewed loss a mean that is too low comes with a small one.
 
     Each deviation is measured from the normal bound at its own share, so a larger prior weight earns a smaller
     allowance. Equal weights give the plain maximum.
@@ -51,18 +54,25 @@ class Bootstrap:
         if draws * alpha < 5:
             raise InputError(f"For alpha={alpha:g} the bootstrap needs draws={int(np.ceil(5 / alpha)):,} or more.")
         self._alpha, self._seed, self._peaks = alpha, seed, np.full(draws, -np.inf)
-        self._multipliers = np.zeros((0, draws))
+        self._counts = np.zeros((0, draws))
 
-    def add(self, parts: np.ndarray, share: np.ndarray) -> None:
-        """`parts`, (m, ·), are the independent parts of each candidate's error."""
+    def add(self, parts: np.ndarray, share: np.ndarray, copies: np.ndarray | None = None) -> None:
+        """`parts`, (m, ·), are the independent parts of each candidate's error. One may stand for some `copies`."""
         parts = sketched(parts, self._seed)
-        if len(self._multipliers) < parts.shape[1]:
-            self._multipliers = multipliers(parts.shape[1], len(self._peaks), self._seed)
-        norms = np.linalg.norm(parts, axis=1)
+        copies = copies if copies is not None and len(copies) == parts.shape[1] else np.ones(parts.shape[1])
+        if len(self._counts) != parts.shape[1]:
+            generator = np.random.default_rng([self._seed, 0])
+            self._counts = generator.multinomial(round(copies.sum()), copies / copies.sum(), len(self._peaks)).T * 1.0
+        parts, count = parts / np.sqrt(np.maximum(copies, 1)), copies.sum()
+        parts -= (parts @ copies / count)[:, None]
+        norms = np.sqrt(parts**2 @ copies)
         varying = np.flatnonzero(norms > 0)
         for start in range(0, len(varying), 512):
             some = varying[start : start + 512]
-            deviations = np.abs(parts[some] / norms[some, None] @ self._multipliers[: parts.shape[1]])
+            unit = parts[some] / norms[some, None]
+            sums = unit @ self._counts
+            # A resample that misses a rare loss has no spread at all.
+            deviations = np.abs(sums) / np.sqrt(np.maximum(unit**2 @ self._counts - sums**2 / count, _LEAST_VARIANCE))
             self._peaks = np.maximum(self._peaks, (deviations - _offset(share[some])[:, None]).max(axis=0))
 
     def multiple(self, share: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlik.data.binding import Binding
 from jaxlik.errors import InputError
 
-_MEASURES = {"continuous": "a density", "discrete": "a mass function", "mixed": "a density with a point mass at 0"}
+MEASURES = {"continuous": "a density", "discrete": "a mass function", "mixed": "a density with a point mass at 0"}
 
 
 def check_comparable(bindings: Mapping[str, Binding]) -> None:
@@ -26,7 +26,7 @@ def check_comparable(bindings: Mapping[str, Binding]) -> None:
             )
     kinds = {x.model.density.domain.kind: name for name, x in bindings.items() if x.model.density.domain is not None}
     if len(kinds) > 1:
-        described = " and ".join(f"{name!r} is {_MEASURES[kind]}" for kind, name in kinds.items())
+        described = " and ".join(f"{name!r} is {MEASURES[kind]}" for kind, name in kinds.items())
         raise InputError(f"{described}, so their likelihoods are not comparable.")
 
 

@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxlik.errors import InputError, check_probability, check_whole
+from jaxlik.fitting.maxima import Maxima
+from jaxlik.fitting.results.per_member import gather
 from jaxlik.inference import allowances
 from jaxlik.inference.contenders import elimination_p_values
+from jaxlik.inference.meat import cluster_parts, independent_parts
+from jaxlik.inference.significance import weighted_chi2_tail
 from jaxlik.selection.batches import CandidateBatch, CandidateFits
 from jaxlik.selection.losses import blocks, losses_of
 from jaxlik.selection.ranking import Ranking
@@ -55,8 +59,56 @@ def differences(ranking: Ranking, top: int | None) -> Any:
                 se[due[where]] = np.sqrt((parts * parts).sum(axis=1))
     delta, is_nested = ranking.delta[entries], _is_nested(fitted, entries, ranking.first[fitted.source[entries]])
     z = delta / np.where(se > _SAME_DENSITY, se, np.nan)
-    pvalue = np.where(is_nested, np.nan, 2 * ndtr(-z))
+    pvalue, apart = np.where(is_rival, 1.0, np.nan), np.flatnonzero(np.isfinite(z))
+    pvalue[apart] = np.maximum(2 * ndtr(-z[apart]), _variance_test(ranking, entries[apart], se[apart]))
     return ranking.frame(entries, delta=delta, se=se, z=z, pvalue=pvalue, nested=is_nested & is_rival)
+
+
+def _scores(fitted: CandidateFits, entries: np.ndarray, size: int, length: int) -> np.ndarray:
+    """(entries, length, size): the independent parts of their scores, where the information is the identity."""
+    found = np.zeros((len(entries), length, size))
+    for candidates, where, members in fitted.split(entries):
+        solution, lags = candidates.solution.take(members), fitted.dataset.lags
+
+        def parts(maxima: Maxima, lags: int | None = lags) -> np.ndarray:
+            scores, count = maxima.scores(by_cluster=maxima.clusters > 0)
+            return (
+                cluster_parts(scores, (count > 0).sum(axis=1))
+                if maxima.clusters
+                else independent_parts(scores, count, None, lags)
+            )
+
+        found[where] = np.nan_to_num(gather(solution, parts, length, size)) if solution.batch.layout.size else 0.0
+    return found
+
+
+def _variance_test(ranking: Ranking, entries: np.ndarray, se: np.ndarray) -> np.ndarray:
+    """Vuong's first step: the p-value of the same density being each entry's target and its winner's.
+
+    Then a difference is not normal, and n times its variance is Σ λ² χ², with λ from the two models' scores.
+    """
+    fitted, pvalue = ranking.fitted, np.zeros(len(entries))
+    winners, trace = ranking.first[fitted.source[entries]], fitted.outcome("trace")
+    size = max(max(one.batch.layout.size for one in fitted.batches), 1)
+    # No |λ| exceeds either trace, so beyond this the p-value is under 1e-20.
+    due = np.flatnonzero(se**2 / 4 < np.maximum(trace[entries], trace[winners]) ** 2 * (100 + 6 * size))
+    due = due[np.argsort(winners[due], kind="stable")]
+    if any(one.batch.is_matrix_free for one in fitted.batches):
+        pvalue[due] = np.nan
+        return pvalue
+    lengths = fitted.dataset.lengths[fitted.source[entries[due]]]
+    for block in (due[one] for one in blocks(lengths, size)):
+        longest = int(fitted.dataset.lengths[fitted.source[entries[block]]].max())
+        length = longest + min(fitted.dataset.lags or 0, longest)
+        distinct, owner = np.unique(winners[block], return_inverse=True)
+        both = np.concatenate(
+            [_scores(fitted, entries[block], size, length), _scores(fitted, distinct, size, length)[owner]], 2
+        )
+        values, axes = np.linalg.eigh(both.swapaxes(1, 2) @ both)
+        root = axes * np.sqrt(values.clip(0.0))[:, None]
+        weights = np.linalg.eigvalsh(root.swapaxes(1, 2) * np.repeat([1.0, -1.0], size) @ root) ** 2
+        pvalue[block] = weighted_chi2_tail(se[block] ** 2 / 4, weights + 1e-30)
+    return pvalue
 
 
 def _is_nested(fitted: CandidateFits, entries: np.ndarray, others: np.ndarray) -> np.ndarray:

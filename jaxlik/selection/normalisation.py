@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxlik.engine.arrays import padded
-from jaxlik.engine.solve.driver import Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.api import Options
 from jaxlik.fitting.batch import Batch
@@ -16,12 +15,12 @@ from jaxlik.fitting.results.queries import uncensored
 from jaxlik.fitting.solve import Solution
 from jaxlik.fitting.tracing import Query
 from jaxlik.inference.mass import POINTS, total_mass
-from jaxlik.model.density import call
+from jaxlik.model.density import Support, call
 from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.resampling import Piece, Resample, is_streamed
 
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3
 _PROBES = 4  # rows, of one fit or of several
 _ANCHORS = 64  # responses that show where the mass is
 _MOST_CHECKS = 8  # of batches that share a function
@@ -52,8 +51,10 @@ def check_density(model: Any, data: Any = None, **options: Any) -> DensityCheck:
     else:
         problem = SelectionProblem.of([model], data, Options.of(options))
         solution = problem.run(problem.criterion("tic", 2)).batches[0].solution
-    if obstacle := _obstacle(solution):
-        raise InputError(f"{solution.batch.layout.model.name} cannot be checked: {obstacle}.")
+    model = solution.batch.layout.model
+    is_open = uncensored(model.density).domain is None
+    if reason := "it declares no support. Give one in jl.Density(support=...)" if is_open else obstacle(solution):
+        raise InputError(f"{model.name} cannot be checked: {reason}.")
     return _check(solution)
 
 
@@ -61,44 +62,35 @@ def require_normalised(fitted: CandidateFits) -> None:
     checked: list[Any] = []
     for candidates in fitted.batches:
         density = candidates.batch.layout.model.density
-        if density.normalised or checked.count(density.logpdf) >= _MOST_CHECKS or _obstacle(candidates.solution):
+        is_done = density.normalised or checked.count(density.logpdf) >= _MOST_CHECKS
+        if is_done or uncensored(density).domain is None or obstacle(candidates.solution):
             continue
         checked.append(density.logpdf)
         if not (result := _check(candidates.solution)):
             raise InputError(f"The candidate {candidates.labels[0]!r} cannot be compared with others. {result.message}")
 
 
-def _obstacle(solution: Solution) -> str:
+def obstacle(solution: Solution) -> str:
     binding = solution.batch.layout.binding
     density = uncensored(binding.model.density)
     reasons = {
-        "it declares no support. Give one in jl.Density(support=...)": density.domain is None,
         "its rows are streamed": is_streamed(solution.batch),
         "it reads whole columns": not density.rowwise,
         "its response is not one number": binding.row_types[binding.model.response][0] != (),
         "it does its own censoring": bool(density.censoring),
-        "the fit has no verified maximum": not (solution.outcome.status <= Status.BOUNDARY).any(),
+        "the fit has no verified maximum": not solution.outcome.is_ranked.any(),
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
-def _check(solution: Solution) -> DensityCheck:
-    status, model = solution.outcome.status, solution.batch.layout.model
-    # At an edge a plainly written density may have lost its digits, so interior maxima come first.
-    members = np.flatnonzero(status == status.min())
-    members = members[np.linspace(0, len(members) - 1, _PROBES).astype(int)]
-    batch, density = replace(solution.batch.take(members), pinned=None), uncensored(model.density)
-    support, beta = density.domain, np.nan_to_num(solution.outcome.beta[members])
-    assert support is not None
-    if (levels := batch.layout.binding.columns[model.response].levels) is not None:
-        support = replace(support, high=len(levels) - 1)
-
-    wholes = [Piece.whole(batch.dataset, source) for source in batch.source]
-    spaced = lambda piece, count: piece.rows[np.linspace(0, len(piece.rows) - 1, count).astype(int)]
-    anchors = _columns(_on_rows(batch, [spaced(piece, _ANCHORS) for piece in wholes]))[model.response]
-    rows = [spaced(piece, _PROBES)[probe] for probe, piece in enumerate(wholes)]
+def totals(solution: Solution, members: np.ndarray, rows: np.ndarray, support: Support) -> tuple[np.ndarray, ...]:
+    """A lower bound, an estimate and an upper bound of the total probability, for each member in its row."""
+    model, batch = solution.batch.layout.model, replace(solution.batch.take(members), pinned=None)
+    density, beta = uncensored(model.density), np.nan_to_num(solution.outcome.beta[members])
+    anchors = [_spaced(Piece.whole(batch.dataset, source), _ANCHORS) for source in batch.source]
+    anchors = columns_of(_on_rows(batch, anchors))[model.response]
     batch = _on_rows(batch, [np.full(POINTS, row) for row in rows])
-    values = {name: one.argument() for name, one in model.fixed.items()} | _columns(batch)
+    values = {name: one.argument() for name, one in model.fixed.items()} | columns_of(batch)
     values |= {name: one[:, None] for name, one in batch.constants.items() if one.ndim == 1}
     response, query = values[model.response], Query(density.logpdf, takes_response=False)
 
@@ -112,14 +104,30 @@ def _check(solution: Solution) -> DensityCheck:
         return found[:, :count]
 
     with np.errstate(all="ignore"):
-        low, total, high = total_mass(logpdf, response[:, 0].astype(float), anchors.astype(float), support)
+        return total_mass(logpdf, response[:, 0].astype(float), anchors.astype(float), support)
+
+
+def _spaced(piece: Piece, count: int) -> np.ndarray:
+    return piece.rows[np.linspace(0, len(piece.rows) - 1, count).astype(int)]
+
+
+def _check(solution: Solution) -> DensityCheck:
+    status, batch, model = solution.outcome.status, solution.batch, solution.batch.layout.model
+    # At an edge a plainly written density may have lost its digits, so interior maxima come first.
+    members = np.flatnonzero(status == status.min())
+    members, support = members[np.linspace(0, len(members) - 1, _PROBES).astype(int)], uncensored(model.density).domain
+    assert support is not None
+    if (levels := batch.layout.binding.columns[model.response].levels) is not None:
+        support = replace(support, high=len(levels) - 1)
+    rows = np.array([_spaced(Piece.whole(batch.dataset, x), _PROBES)[i] for i, x in enumerate(batch.source[members])])
+    low, total, high = totals(solution, members, rows, support)
     excess = np.maximum(low - 1, 1 - high)
-    is_ok = not (excess > _TOLERANCE).any()
+    is_ok = not (excess > TOLERANCE).any()
     worst = int(np.nan_to_num(np.abs(total - 1) if is_ok else excess).argmax())
     verb = "sums" if support.kind == "discrete" else "integrates"
     amount = f"{total[worst]:.4g}" if np.isfinite(high[worst]) and high[worst] < 2 * low[worst] else "an unknown total"
     amount = f"over {low[worst]:.4g}" if amount.startswith("an") and low[worst] > 1 else amount
-    message = f"At the fit, {model.name} {verb} to {amount} in row {solution.batch.dataset.position(rows)[worst]}."  # type: ignore[arg-type]
+    message = f"At the fit, {model.name} {verb} to {amount} in row {solution.batch.dataset.position(rows)[worst]}."
     if not is_ok:
         message += (
             " Has it dropped a constant? If it holds on only part of its declared support, return -inf elsewhere. "
@@ -134,6 +142,6 @@ def _on_rows(batch: Batch, rows: list[np.ndarray]) -> Batch:
     return resample.moved(batch, np.arange(len(batch)))
 
 
-def _columns(batch: Batch) -> dict[str, np.ndarray]:
+def columns_of(batch: Batch) -> dict[str, np.ndarray]:
     columns = batch.layout.binding.inputs(batch.source, True).columns
     return {name: one.reshape(len(batch), -1, *one.shape[2:]) for name, one in columns.items()}

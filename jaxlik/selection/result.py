@@ -99,7 +99,7 @@ class Selection:
     def differences(self, top: int | None = None) -> Any:
         """Each ranked candidate's `delta` from the winner, its standard error `se`, and Vuong's `z` and `pvalue`.
 
-        Vuong's test does not hold for `nested` candidates, which have no p-value. `top` keeps each key's best few.
+        The test has two steps, so it holds whether or not they are `nested`. `top` keeps each key's best few.
         """
         return comparison.differences(self._ranking, top)
 

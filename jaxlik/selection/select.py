@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlik.fitting.api import Options
-from jaxlik.selection.normalisation import require_normalised
+from jaxlik.selection.measures import require_comparable
 from jaxlik.selection.problem import SelectionProblem
 from jaxlik.selection.result import Selection, ranked
 
@@ -33,5 +33,5 @@ def select(
     problem = SelectionProblem.of(candidates, data, Options.of(options), by, over)
     rule = problem.criterion(criterion, folds)
     fitted = problem.run(rule)
-    require_normalised(fitted)
+    require_comparable(fitted)
     return ranked(problem, fitted, rule)

@@ -19,7 +19,7 @@ from jaxlik.selection.batches import CandidateFits
 from jaxlik.selection.criteria import by_candidate
 from jaxlik.selection.lazy import OnDemand
 from jaxlik.selection.losses import losses_of
-from jaxlik.selection.normalisation import require_normalised
+from jaxlik.selection.measures import require_comparable
 from jaxlik.selection.oracle.certificate import Certificate, Mixing
 from jaxlik.selection.oracle.choice import check_method, checked_prior
 from jaxlik.selection.problem import SelectionProblem
@@ -84,7 +84,7 @@ def certify(
     rule = problem.criterion(criterion, 10)
     ranking = Ranking.of(problem.run(rule), rule)
     fitted, entries = ranking.fitted, ranking.ranked
-    require_normalised(fitted)
+    require_comparable(fitted)
 
     weights = _prior(prior, fitted, entries)
     extra = np.zeros(len(entries)) if surcharge is None else by_candidate(surcharge, fitted, entries, "surcharge")
@@ -165,7 +165,7 @@ class _Tally:
                 tally.squares[where] = squares.sum(axis=1)
                 tally.dominance[where] = (squares / copies).max(axis=1) / tally.squares[where]
                 if bootstrap is not None:
-                    bootstrap.add(parts, share[where])
+                    bootstrap.add(parts, share[where], losses.count[0] if losses.cluster is None else None)
         return tally
 
     def allowance(self, method: str, width: Any, n: int, bootstrap: Any, share: np.ndarray) -> np.ndarray:
