@@ -31,7 +31,12 @@ def score_statistic(maxima: Maxima, quantities: Quantities, beta: np.ndarray, ki
     problem = replace(maxima.problem, members=maxima.problem.members._replace(free=maxima.is_moving))
     sums, slopes = problem.sums(phi, Order.MEAT), np.nan_to_num(quantities.at(maxima, beta, with_lost=True)[1])
     white, df = whitener(slopes @ linalg.transpose(slopes))
-    score, curvature = linalg.apply(back, sums.gradient), linalg.congruence(back, sums.information)
+    is_robust, information = kind in (None, "robust"), sums.information
+    if is_robust:
+        # At the null, the curvature between a location and a scale is the score itself, which would count twice.
+        labels = problem.likelihood.coordinate_groups
+        information = np.where(labels == labels[:, None], information, maxima.maximum.information)
+    score, curvature = linalg.apply(back, sums.gradient), linalg.congruence(back, information)
     if kind == "model":
         curvature = _expected_information(maxima, beta, curvature)
     rows = significance.efficient_rows(white @ slopes, curvature + np.eye(phi.shape[1]) * ~maxima.is_moving[:, None])
@@ -42,7 +47,6 @@ def score_statistic(maxima: Maxima, quantities: Quantities, beta: np.ndarray, ki
         return np.where(np.isnan(curvature).any(axis=(1, 2)), gradient_form, found)
     # Under the null a unit's residual is not drawn towards 0 in the directions tested, so it needs no correction.
     null = replace(maxima, maximum=maxima.maximum._replace(position=phi, meat=sums.meat))
-    is_robust = kind in (None, "robust")
     meat = meat_of(maxima.batch, plain_kind(maxima.batch) if is_robust else kind)(null)
     meat = meat + robust.unseen(null) if is_robust else meat
     return significance.quadratic_form(linalg.apply(rows, score), linalg.congruence(rows, meat), df)
