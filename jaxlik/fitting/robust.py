@@ -105,10 +105,11 @@ def _of_clusters(maxima: Maxima, groups: _Groups) -> Array:
         scores = (axes * (factors * (axes * scores[..., None]).sum(axis=2))[:, :, None]).sum(axis=3)
         extra = (axes * shares[:, :, None] @ transpose(axes)).sum(axis=1)
     else:
-        # (1 − S)^−½ u to first order about u's own Rayleigh quotient, from one more pass.
+        # (1 − S)^−½ u to first order about u's own Rayleigh quotient in each group, from one more pass.
         pulled = maxima.problem.collect(hats.pulled, maxima.phi, scores @ transpose(groups.to_theta), by_cluster=True)
-        pulled, squares = pulled @ groups.to_theta, (scores * scores).sum(axis=2, keepdims=True)
-        share = (pulled * scores).sum(axis=2, keepdims=True) / xp.where(squares > 0, squares, 1.0)
+        labels, pulled = maxima.problem.likelihood.coordinate_groups, pulled @ groups.to_theta
+        squares, products = ((one * scores) @ (1.0 * (labels == labels[:, None])) for one in (scores, pulled))
+        share = products / xp.where(squares > 0, squares, 1.0)
         factor, extra = hats.correction(share)[0], 0 * identity
         scores = factor * scores + xp.minimum(factor**3 / 2, 2.0) * (pulled - share * scores)
     return congruence(groups.to_standard, transpose(scores) @ scores + extra)

@@ -136,8 +136,10 @@ class Quantities:
         """The inverse of `reported`, for values that the user gave. An edge of the domain is infinite."""
         with np.errstate(all="ignore"):
             found = np.stack([to_scale(one, reported[:, j]) for j, one in enumerate(self.scales)], axis=1)
-        has_edges = np.array([with_edges and one.name != "identity" for one in self.scales])
-        if (is_outside := np.isnan(found) | (np.isinf(found) & ~has_edges)).any():
+        low, high = np.transpose([(one.low, one.high) for one in self.scales])
+        is_edge = ((reported == low) | (reported == high)) & [with_edges and x.name != "identity" for x in self.scales]
+        found = np.where(is_edge, np.where(reported == low, -np.inf, np.inf), found)
+        if (is_outside := ~np.isfinite(found) & ~is_edge).any():
             raise InputError(f"{reported[is_outside][0]:g} is not inside the domain of {self.label}.")
         return found
 
