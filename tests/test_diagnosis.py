@@ -60,7 +60,7 @@ def test_trouble_is_named(model, data, status, words):
     with pytest.warns(jl.FitWarning, match=words) as caught:
         fit = jl.fit(model, data)
     assert (fit.status, len(caught)) == (status, 1)
-    assert np.isnan(fit.tic) == (status != "boundary") and np.isnan(fit.se()[-1])
+    assert np.isnan(fit.se()[-1]) and np.isfinite(fit.tic) == (status == "boundary" or words.startswith("mean.z runs"))
 
 
 def test_reseeded_gamma_samples_with_a_tiny_shape_all_converge():

@@ -42,7 +42,7 @@ def test_every_reported_quantity_of_a_normal_sample_has_its_closed_form():
     np.testing.assert_allclose(fit.J, np.diag([1, 2]) / spread**2, atol=1e-5)
     np.testing.assert_allclose(fit.scores(), scores, atol=1e-4)
     np.testing.assert_allclose(fit.cov("opg"), np.linalg.inv(scores.T @ scores), rtol=1e-4)
-    np.testing.assert_allclose(fit.cov(), fit.influence().T @ fit.influence() / 300**2)
+    np.testing.assert_allclose(fit.cov("sandwich"), fit.influence().T @ fit.influence() / 300**2)
     assert fit.tic == pytest.approx(-2 * fit.loglik + 1 + np.mean(z**4))
     assert fit.bic - fit.aic == pytest.approx(2 * np.log(300) - 4)
 
@@ -60,10 +60,11 @@ def test_every_reported_quantity_of_a_normal_sample_has_its_closed_form():
         ({"weights": TABLE.firm + 1.0}, {"cov_type": "HC0", "weights": TABLE.firm.to_numpy() + 1.0}, 1),
     ],
 )
-def test_default_covariance_equals_that_of_statsmodels(options, theirs, factor):
+def test_the_plain_covariance_equals_that_of_statsmodels(options, theirs, factor):
     fit, expected = jl.fit(POISSON, TABLE, **options), reference(**theirs)
     np.testing.assert_allclose(fit.estimate, expected.params, atol=1e-6)
-    np.testing.assert_allclose(fit.cov(), factor * expected.cov_params(), rtol=1e-4)
+    kind = {"HC0": "sandwich", "HAC": "hac", "cluster": "cluster"}[theirs["cov_type"]]
+    np.testing.assert_allclose(fit.cov(kind), factor * expected.cov_params(), rtol=1e-4)
     np.testing.assert_allclose(fit.se(), np.sqrt(np.diag(fit.cov())))
 
 
@@ -110,7 +111,7 @@ def test_simplex_and_covariance_are_reported_on_their_natural_scale():
     fit, shares = jl.fit(model, {"y": y, "level": level}), np.bincount(level) / 300
     np.testing.assert_allclose(fit.params["spread"], np.cov(y.T, bias=True), rtol=1e-5)
     np.testing.assert_allclose(fit.params["shares"], shares, rtol=1e-5)
-    np.testing.assert_allclose(fit.se()[-2:], np.sqrt(shares * (1 - shares) / 300)[:2], rtol=1e-4)
+    np.testing.assert_allclose(fit.se("sandwich")[-2:], np.sqrt(shares * (1 - shares) / 300)[:2], rtol=1e-4)
     np.testing.assert_allclose(np.linalg.inv(fit.J) / 300, fit.cov("model"), atol=1e-9)
 
 
@@ -131,7 +132,7 @@ def test_a_large_fit_from_a_pilot_equals_statsmodels():
     fit = jl.fit(jl.Model(logistic, beta=jl.real(shape=12)), {"y": y, "x": x})
     expected = sm.Logit(y, x).fit(disp=0, cov_type="HC0")
     np.testing.assert_array_less(np.abs(fit.estimate - expected.params), 1e-5 * expected.bse)
-    np.testing.assert_allclose(fit.se(), expected.bse, rtol=1e-6)
+    np.testing.assert_allclose(fit.se("sandwich"), expected.bse, rtol=1e-6)
 
 
 def autoregression(y, rho, scale):

@@ -85,7 +85,7 @@ def test_jackknife_of_least_squares_equals_refits(options):
     np.testing.assert_allclose(fit.cov("jackknife"), (1 - 1 / len(steps)) * steps.T @ steps, rtol=1e-6)
 
 
-def test_jackknife_takes_one_newton_step_in_every_parameter():
+def test_jackknife_takes_one_newton_step_or_refits():
     fit = jl.fit(NORMAL, DATA)
     x, scale = np.c_[np.ones(90), DATA.x, DATA.z], fit.params["scale"]
     r = (DATA.y.to_numpy() - x @ fit.params["loc"]) / scale
@@ -93,7 +93,11 @@ def test_jackknife_takes_one_newton_step_in_every_parameter():
     information[:, :3, :3], information[:, 3, 3] = x[:, :, None] * x[:, None] / scale**2, 2 * r**2
     information[:, 3, :3] = information[:, :3, 3] = 2 * x * r[:, None] / scale
     scores = np.c_[x * r[:, None] / scale, r**2 - 1]
-    steps = np.linalg.solve(information.sum(axis=0) - information, scores[..., None])[..., 0] * [1, 1, 1, scale]
+    steps = np.linalg.solve(information.sum(axis=0) - information, scores[..., None])[..., 0]
+    logged = lambda one: np.r_[one.params["loc"], np.log(one.params["scale"])]
+    for row in np.flatnonzero(fit.leverage() > 0.2):
+        steps[row] = logged(fit) - logged(jl.fit(NORMAL, DATA.drop(index=row)))
+    steps *= [1, 1, 1, scale]
     np.testing.assert_allclose(fit.cov("jackknife"), 89 / 90 * steps.T @ steps, rtol=1e-5)
 
 
@@ -166,10 +170,10 @@ def test_frame_matches_statsmodels_with_t_for_few_clusters():
 def test_summary_names_errors_that_rest_on_one_row_or_cluster():
     assert "single" not in str(jl.fit(NORMAL, DATA).summary())
     fit = jl.fit(NORMAL, DATA.assign(z=np.arange(90) == 7).astype(float))
-    assert "The errors of loc.z rest on a single row" in str(fit.summary())
+    assert "do not show the variance of loc.z" in str(fit.summary())
     assert np.isfinite(fit.se("jackknife")).all() and fit.se("jackknife").max() < 1
     fit = jl.fit(NORMAL, DATA.assign(z=DATA.c == 2).astype(float), cluster="c")
-    assert "loc.z rest on a single cluster" in fit._repr_html_()
+    assert "do not show the variance of loc.z" in fit._repr_html_()
 
 
 def test_summary_leads_with_bad_news():

@@ -92,9 +92,11 @@ def test_intervals_for_a_simplex_are_those_of_a_binomial():
     model = jl.Model(lambda y, p: jnp.log(p[y]), p=jl.simplex(3))
     fit = jl.fit(model, {"y": np.repeat([0, 1, 2], [3, 30, 17])})
     np.testing.assert_allclose(
-        fit.confint()[0], special.expit(special.logit(0.06) + Z / np.sqrt(2.82) * np.array([-1, 1])), rtol=1e-6
+        fit.confint(kind="sandwich")[0],
+        special.expit(special.logit(0.06) + Z / np.sqrt(2.82) * np.array([-1, 1])),
+        rtol=1e-6,
     )
-    ends = fit.confint(method="profile", names="p[0]")[0]
+    ends = fit.confint(method="profile", names="p[0]", kind="sandwich")[0]
     np.testing.assert_allclose(2 * (stats.binom.logpmf(3, 50, 0.06) - stats.binom.logpmf(3, 50, ends)), Z**2, rtol=1e-3)
 
 
@@ -113,24 +115,30 @@ def test_crossings_of_curves_that_bend_level_off_or_break():
     np.testing.assert_allclose(found, [1, 3, np.inf, 0.5, np.nan], rtol=1e-4)
 
 
-def test_a_parameter_at_its_edge_has_no_interval_and_the_rest_are_the_limit_models():
+def test_a_parameter_at_its_edge_has_one_end_and_the_rest_are_the_limit_models():
     rng = np.random.default_rng(1)
     data = DATA.assign(y=rng.binomial(8, special.expit(0.3 * DATA.x)))
     with pytest.warns(jl.FitWarning):
         fit = jl.fit(jl.families.negative_binomial("y ~ x + f"), data)
     limit, ends = jl.fit(POISSON, data), fit.confint(method="profile")
     np.testing.assert_allclose(ends[:4], limit.confint(method="profile"), atol=1e-4)
-    assert np.isnan(ends[4]).all() and np.isnan(fit.test("size", 2.0).pvalue) and np.isnan(fit.information_ratios[4])
+    assert (
+        2 < ends[4, 0] < ends[4, 1] == np.inf
+        and fit.test("size", 2.0).pvalue < 0.05
+        and np.isnan(fit.information_ratios[4])
+    )
     for method in ("wald", "score", "lr"):
         assert fit.test("f", method=method).pvalue == pytest.approx(limit.test("f", method=method).pvalue, rel=1e-3)
 
 
 def test_wald_score_and_ratio_tests_of_a_term(fit):
     full, null = reference(cov_type="HC0"), reference("y ~ x")
-    assert fit.test("f").pvalue == pytest.approx(full.wald_test_terms(scalar=True).table.pvalue["f"], rel=1e-5)
-    ratio = fit.test("mean.f", method="lr")
+    assert fit.test("f", kind="sandwich").pvalue == pytest.approx(
+        full.wald_test_terms(scalar=True).table.pvalue["f"], rel=1e-5
+    )
+    ratio = fit.test("mean.f", method="lr", kind="sandwich")
     assert ratio.statistic == pytest.approx(2 * (full.llf - null.llf)) and ratio.df == 2
-    weights = np.linalg.eigvals(np.linalg.solve(fit.cov("model")[2:, 2:], fit.cov()[2:, 2:]))
+    weights = np.linalg.eigvals(np.linalg.solve(fit.cov("model")[2:, 2:], fit.cov("sandwich")[2:, 2:]))
     np.testing.assert_allclose(ratio.eigenvalues, np.sort(weights)[::-1])
     simulated = np.random.default_rng(0).chisquare(1, (400_000, 2)) @ weights
     assert ratio.pvalue == pytest.approx((simulated > ratio.statistic).mean(), abs=3e-3)
@@ -139,7 +147,7 @@ def test_wald_score_and_ratio_tests_of_a_term(fit):
     mean, kept, tested = null.predict(), null.model.exog, pd.get_dummies(DATA.f).to_numpy(float)[:, 1:]
     net = tested - kept @ np.linalg.solve(kept.T * mean @ kept, kept.T * mean @ tested)
     scores = net * (DATA.y.to_numpy() - mean)[:, None]
-    for kind, variance in ((None, scores.T @ scores), ("model", net.T * mean @ net)):
+    for kind, variance in (("sandwich", scores.T @ scores), ("model", net.T * mean @ net)):
         expected = scores.sum(axis=0) @ np.linalg.solve(variance, scores.sum(axis=0))
         assert fit.test("f", method="score", kind=kind).statistic == pytest.approx(expected, rel=1e-5)
 

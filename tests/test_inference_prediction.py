@@ -31,7 +31,7 @@ def logistic_fit(**extras):
 def test_mean_and_its_interval_match_statsmodels_row_for_row():
     fit = jl.fit(POISSON, DATA)
     expected = smf.glm("count ~ x", DATA, family=sm.families.Poisson()).fit(cov_type="HC0").get_prediction(NEW.dropna())
-    found = fit.predict(NEW, level=0.9)
+    found = fit.predict(NEW, level=0.9, kind="sandwich")
     np.testing.assert_allclose(found.to_frame().iloc[[0, 2], 1:], expected.summary_frame(alpha=0.1), rtol=1e-5)
     np.testing.assert_array_equal(fit.predict(NEW), found.estimate)
     assert np.isnan(found.lower[1]) and fit.predict().sum() == pytest.approx(DATA["count"].sum())

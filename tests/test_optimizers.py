@@ -30,7 +30,8 @@ def test_ridge_identifies_collinear_columns_and_matches_its_closed_form(strength
     scores = design * residuals[:, None]
     bread, meat = np.linalg.inv(curvature), 300 * np.cov(scores.T, bias=True)
     np.testing.assert_allclose(fit.estimate, expected, atol=1e-9)
-    np.testing.assert_allclose(fit.cov(), bread @ meat @ bread, atol=1e-10)
+    np.testing.assert_allclose(fit.cov("sandwich"), bread @ meat @ bread, atol=1e-10)
+    np.testing.assert_allclose(fit.se(), fit.se("sandwich"), rtol=0.03)
     assert fit.effective_params == pytest.approx(np.trace(bread @ meat))
     assert fit.loglik == pytest.approx(-(residuals @ residuals + 300 * np.log(2 * np.pi)) / 2)
     assert np.isnan(fit.aic)
@@ -87,7 +88,9 @@ def test_without_matrices_the_answers_are_those_with_them(options, monkeypatch):
     assert large.loglik == pytest.approx(dense.loglik, abs=1e-4)
     assert 0 < large.effective_params_error < 0.2 * dense.effective_params
     assert abs(large.effective_params - dense.effective_params) < 3.5 * large.effective_params_error
-    np.testing.assert_allclose(large.se(names=names), dense.se(names=names), rtol=1e-3)
+    plain = "cluster" if "cluster" in options else "hac" if "lags" in options else "sandwich"
+    np.testing.assert_allclose(large.se(names=names), dense.se(plain, names=names), rtol=1e-3)
+    np.testing.assert_allclose(large.se(names=names), dense.se(names=names), rtol=0.5)
     with pytest.raises(jl.InputError, match="names="):
         large.cov()
 

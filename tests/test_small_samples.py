@@ -57,7 +57,7 @@ def test_large_clusters_are_corrected_to_first_order(monkeypatch):
     data = skewed_line(300).assign(x=lambda one: np.log(one.x), c=np.arange(300) % 15)
     se, df = bell_mccaffrey(data, data.c.to_numpy())
     monkeypatch.setattr(robust, "_MOST_FOR_CLUSTERS", 0)
-    fit = jl.fit(LINE, data, cluster="c")
+    fit = jl.fit_many(LINE, data, over={"y": np.array([-(data.x**2), data.y])}, cluster="c")[1]
     np.testing.assert_allclose(fit.se()[:2], se, rtol=0.003)
     np.testing.assert_allclose(fit.df[:2], df, rtol=0.1)
 
@@ -69,7 +69,7 @@ def test_default_errors_are_invariant_to_order_units_repeats_and_batching():
     np.testing.assert_allclose(counted.se() * [1, 1e4, 1], fit.se(), rtol=1e-5)
     np.testing.assert_allclose(counted.df, fit.df, rtol=1e-5)
     fits, alone = jl.fit_many(LINE, data, by="f"), jl.fit(LINE, data[data.f == 2])
-    np.testing.assert_allclose(fits.confint()[1], alone.confint(), rtol=1e-5)
+    np.testing.assert_allclose([fits.confint()[1], fits[1].confint()], [alone.confint()] * 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["wald", "score", "lr"])

@@ -76,7 +76,11 @@ def meat(maxima: Maxima) -> Array:
         totals = maxima.problem.total(hats.meat, maxima.phi, _Groups.of(maxima).covariance)
         found = maxima.centred(congruence(transpose(maxima.root_theta), symmetric(maxima.problem.likelihood, totals)))
     blind = unseen(maxima)
-    return found if namespace(blind) is np and not blind.any() else found + blind - congruence(blind, found)
+    if namespace(blind) is np and not blind.any():
+        return found
+    # A penalty's part of the information does not vary with the data.
+    held = 0 * found if maxima.problem.penalty is None else maxima.problem.penalty_at(maxima.phi)[2]
+    return found + blind - congruence(blind, found + congruence(transpose(maxima.root), held))
 
 
 def errors(maxima: Maxima) -> Array:

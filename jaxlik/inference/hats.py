@@ -117,7 +117,7 @@ def _moments(terms: Terms, covariance: Array, contrasts: Array, is_exact: bool) 
             parts.append(contracted(terms, dict.fromkeys(terms.forward[2], 0 * own) | entries))
         return jnp.concatenate(parts, axis=1)
 
-    return jnp.swapaxes(jax.lax.map(of_one, jnp.swapaxes(contrasts, 0, 1)), 0, 1).reshape(len(contrasts), -1)
+    return jnp.swapaxes(jax.lax.map(of_one, jnp.swapaxes(contrasts, 0, 1)), 0, 1).reshape(len(terms.theta), -1)
 
 
 def moments(terms: Terms, covariance: Array, contrasts: Array) -> Array:
@@ -134,5 +134,6 @@ def bounded_moments(terms: Terms, covariance: Array, contrasts: Array) -> Array:
 def pulled(terms: Terms, directions: Array) -> Array:
     """A kernel: (m, T, P), each row's information within groups times its cluster's direction in θ, of (m, G, P)."""
     own = jnp.take_along_axis(directions, terms.tile.cluster[..., None], axis=1, mode="clip")  # type: ignore[index]
+    own = jnp.broadcast_to(own, (*terms.shape, own.shape[-1]))
     local = jax.linear_transpose(terms.spread, terms.local_gradient())(own)[0]
     return terms.spread((_stacked_within(terms) * local[:, :, None]).sum(axis=-1)) * terms.tile.count[..., None]

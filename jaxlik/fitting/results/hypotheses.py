@@ -52,6 +52,8 @@ def test(
     count, size = len(quantities), results._layout.size
     run = lambda one: tested(results, one, quantities, targets[one.index], method, kind)
     found = results._gather(run, 3 + count, work=8 * (size + count + 2) ** 2)
+    if np.isinf(targets).any() and np.isnan(found[:, 0]).all():
+        raise InputError(f"There is no fit with {quantities.label} on that edge of its domain, so it cannot be tested.")
     if failed := int((np.isnan(found[:, 0]) & (found[:, 1] > 0)).sum()):
         warn(
             f"The test has no result{f' for {failed:,} fits' * (not results._is_single)}: there are too few rows or "
