@@ -38,7 +38,8 @@ def measure(name, workload):
     first, ours = once(workload.ours)
     time, ours = warm(workload.ours), workload.aligned(ours)
     against = lambda theirs: f"{seconds(theirs)} ({theirs / time:.1f}×)"
-    trials = {}
+    workload.ours(kind="robust")
+    default, trials = against(warm(lambda: workload.ours(kind="robust"))), {}
     for chunk in workload.chunks:
         check("Plain JAX", ours, workload.plain(chunk), workload.compared)
         trials[chunk] = once(lambda chunk=chunk: workload.plain(chunk))[0]
@@ -50,7 +51,7 @@ def measure(name, workload):
         for label, other in workload.others.items():
             check(label, ours, other(), workload.compared)
             cells[-1] += f"; {label} {against(warm(other))}"
-    row(f"{name}: {workload.description}", seconds(first), seconds(time), *cells)
+    row(f"{name}: {workload.description}", seconds(first), seconds(time), default, *cells)
 
 
 def main():
@@ -62,7 +63,7 @@ def main():
     describe()
     flops, bandwidth, copy_rate = ceilings()
     print(f"GEMM {flops / 1e9:,.0f} Gflop/s, memory {bandwidth / 1e9:,.1f} GB/s, host copy {copy_rate / 1e9:,.1f} GB/s")
-    header("workload", "first call", "warm", "plain JAX", "statsmodels or SciPy loop")
+    header("workload", "first call", "warm", "with default errors", "plain JAX", "statsmodels or SciPy loop")
     chosen = workloads.OTHER_SIZES if arguments.other_sizes else workloads.CPU
     for name, make in chosen.items():
         if not arguments.names or name.partition(",")[0] in arguments.names:

@@ -20,7 +20,7 @@ class Workload:
 
     description: str
     members: int
-    ours: Callable  # takes the options of `fit`
+    ours: Callable  # takes the `kind` of errors, and the options of `fit`
     plain: Callable  # of the chunk size
     chunks: tuple  # of which the quickest is used
     loop: Callable | None = None
@@ -31,8 +31,9 @@ class Workload:
     aligned: Callable = lambda answers: answers  # what `ours` returns, in the peers' order
 
 
-def _answers(fits):
-    return np.atleast_2d(fits.estimate), np.atleast_2d(fits.se("sandwich")), np.atleast_1d(fits.tic)
+def _answers(fit, *arguments, kind="sandwich", **options):
+    fits = fit(*arguments, **options)
+    return np.atleast_2d(fits.estimate), np.atleast_2d(fits.se(kind)), np.atleast_1d(fits.tic)
 
 
 def _regressors(rng, rows, width):
@@ -64,7 +65,7 @@ def single(rows=1_000_000, width=20):
     return Workload(
         f"logistic, {rows:,} rows, {width} coefficients",
         1,
-        lambda **options: _answers(jl.fit(model, table, **options)),
+        lambda **options: _answers(jl.fit, model, table, **options),
         lambda chunk: plain((x, y), np.zeros((1, width)), np.ones((1, width)), chunk),
         (1,),
         lambda _: _logit(x, y),
@@ -80,9 +81,12 @@ def subsets(terms=10, rows=5000, kept=2):
     labels = pd.Index([" + ".join(names[mask[1:] > 0]) or "1" for mask in free])
     plain = peers.plain_jax(_logistic, _logistic, (None, None))
 
-    def ours(**options):
-        # Every candidate's estimates and errors are computed; the table holds the criteria.
-        return jl.select(jl.subsets(model, keep=names[:kept].tolist()), table, **options).table
+    def ours(kind=None, **options):
+        # Every candidate's estimates and sandwich errors are computed; the table holds the criteria.
+        result = jl.select(jl.subsets(model, keep=names[:kept].tolist()), table, **options)
+        if kind:
+            result.best.se(kind)
+        return result.table
 
     return Workload(
         f"logistic, {len(free):,} subsets, {rows:,} rows",
@@ -122,7 +126,7 @@ def responses(members=1000, rows=500, width=6):
     return Workload(
         f"negative binomial, {members:,} responses, {rows:,} rows, {width} coefficients",
         members,
-        lambda **options: _answers(jl.fit_many(model, table, over={"y": y}, **options)),
+        lambda **options: _answers(jl.fit_many, model, table, over={"y": y}, **options),
         lambda chunk: plain((x, y), start(), np.ones((members, width + 1)), chunk),
         (10, 50, 200) if members <= 2000 else (2500, 10_000),
         loop,
@@ -148,7 +152,7 @@ def groups(members=20_000, rows=64):
     plain = peers.plain_jax(_weibull, _weibull, (0,))
 
     def ours(**options):
-        estimate, errors, tic = _answers(jl.fit_many(model, table, by="group", **options))
+        estimate, errors, tic = _answers(jl.fit_many, model, table, by="group", **options)
         return np.log(estimate), errors / estimate, tic
 
     return Workload(
@@ -188,7 +192,7 @@ def spots(members=20_000):
     return Workload(
         f"{members:,} Gaussian peaks on 5 × 5 Poisson counts",
         members,
-        lambda **options: _answers(jl.fit_many(model, {"u": u, "v": v}, over={"y": y}, init=init, **options)),
+        lambda **options: _answers(jl.fit_many, model, {"u": u, "v": v}, over={"y": y}, init=init, **options),
         lambda chunk: plain((u, v, y), np.where(is_log, np.log(start), start), np.ones_like(start), chunk),
         (100, 500, 2500) if members <= 50_000 else (100_000, 500_000),
         compared=slice(1, 3),

@@ -309,7 +309,7 @@ def test_an_export_with_25_covariates_becomes_a_model_and_predictions(run):
     line = "select export.csv '`net cost` ~ .' --family normal --criterion bic"
     assert "--search" in run(f"{line} --subsets").err
     found = run(f"{line} --search --predict new.csv --predictions out.parquet")
-    assert found.code == 0 and "5 of 300 rows" in found.err and "sandwich se" in found.out
+    assert found.code == 0 and "5 of 300 rows" in found.err and "robust se" in found.out
     predicted = pd.read_parquet("out.parquet")
     assert predicted.id.tolist() == ["007", "008", "009"]
     np.testing.assert_allclose(predicted.prediction, 2 * new.x3 + 3 * new["größe m²"] + 2, atol=0.5)
@@ -325,6 +325,7 @@ EXAMPLES = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)).replace("\
 
 
 @pytest.mark.parametrize("line", [*EXAMPLES, *(f"jaxlik run configs/{x}.toml" for x in ("quickstart", "own_density"))])
+@pytest.mark.slow
 def test_the_examples_run(run, small_configs, line):
     found = run(line.removeprefix("jaxlik "))
     assert found.code == 0 and found.out, found.err

@@ -373,6 +373,7 @@ def test_a_kink_in_a_penalty_is_seen():
 @pytest.mark.parametrize(
     ("logcdf", "mean"), [(stats.poisson.cdf, 40.0), (lambda y, mean: special.gammaincc(y + 1.0, mean), 0.7)]
 )
+@pytest.mark.slow
 def test_counts_without_a_support_are_refused_wherever_tails_are_read(logcdf, mean):
     density = jl.Density(lambda y, mean: stats.poisson.logpmf(y, mean), logcdf=lambda y, mean: jnp.log(logcdf(y, mean)))
     model, y = jl.Model(density, mean=jl.positive()), 1 + np.random.default_rng(0).poisson(mean, 60)

@@ -73,7 +73,7 @@ def test_a_model_can_be_matched_on_the_regressors_of_another():
 
 def test_without_regressors_the_conditional_covariance_is_the_sandwich():
     fit = jl.fit(jl.families.normal("y"), DATA)
-    np.testing.assert_allclose(fit.cov("conditional"), fit.cov())
+    np.testing.assert_allclose(fit.cov("conditional"), fit.cov("sandwich"))
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"cluster": "c"}])
@@ -160,7 +160,7 @@ def test_leverage_is_the_hat_matrix():
 def test_frame_matches_statsmodels_with_t_for_few_clusters():
     options = {"groups": DATA.c, "use_correction": False}
     reference = smf.ols("y ~ x + z", DATA).fit(cov_type="cluster", cov_kwds=options, use_t=True)
-    frame = jl.fit(LINE, DATA, cluster="c").to_frame()
+    frame = jl.fit(LINE, DATA, cluster="c").to_frame(kind="cluster")
     np.testing.assert_allclose(frame.se, reference.bse * np.sqrt(9 / 8))
     np.testing.assert_allclose(frame.upper - frame.estimate, np.diff(reference.conf_int())[:, 0] / 2 * np.sqrt(9 / 8))
     many = jl.fit_many(NORMAL, DATA, by="g").to_frame()

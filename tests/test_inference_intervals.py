@@ -46,7 +46,8 @@ def reference(formula="y ~ x + f", offset=None, **options):
 
 def test_wald_interval_is_formed_on_the_link_scale(normal):
     (loc, scale), se = normal.estimate, normal.se()
-    expected = [loc + Z * se[0] * np.array([-1, 1]), scale * np.exp(Z * se[1] / scale * np.array([-1, 1]))]
+    margin = stats.t.isf(0.025, normal.df) * se
+    expected = [loc + margin[0] * np.array([-1, 1]), scale * np.exp(margin[1] / scale * np.array([-1, 1]))]
     np.testing.assert_allclose(normal.confint(), expected)
     np.testing.assert_allclose(normal.confint(names="scale"), expected[1:])
     derived = normal.derive(lambda p: p["scale"], link="log")
@@ -58,7 +59,7 @@ def test_profile_ends_are_where_refits_fall_by_the_adjusted_cutoff(fit, kind):
     adjustment = (fit.se(kind)[1] / fit.se("model")[1]) ** 2
     ends = fit.confint(method="profile", names="x", kind=kind)[0]
     falls = [2 * (fit.loglik - reference("y ~ f", end * DATA.x).llf) for end in ends]
-    np.testing.assert_allclose(falls, adjustment * Z**2, rtol=1e-4)
+    np.testing.assert_allclose(falls, adjustment * (Z if kind else stats.t.isf(0.025, fit.df[1])) ** 2, rtol=1e-4)
     curve = fit.profile("mean.x", ends, kind=kind)
     np.testing.assert_allclose(curve.statistic, curve.cutoff, rtol=1e-4)
     curve = fit.profile("x", kind=kind)
@@ -183,7 +184,7 @@ def test_a_member_with_unusable_data_has_no_bootstrap_interval():
 
 
 def test_few_clusters_use_f_and_too_few_give_no_test():
-    found = jl.fit(POISSON, DATA, cluster="c").test("f")
+    found = jl.fit(POISSON, DATA, cluster="c").test("f", kind="cluster")
     assert found.pvalue == pytest.approx(stats.f.sf(found.statistic / 2, 2, 9))
     with pytest.warns(jl.FitWarning, match="too few"):
         assert np.isnan(jl.fit(POISSON, DATA, cluster=DATA.c % 3).test("mean").pvalue)

@@ -35,7 +35,7 @@ def test_mean_and_its_interval_match_statsmodels_row_for_row():
     np.testing.assert_allclose(found.to_frame().iloc[[0, 2], 1:], expected.summary_frame(alpha=0.1), rtol=1e-5)
     np.testing.assert_array_equal(fit.predict(NEW), found.estimate)
     assert np.isnan(found.lower[1]) and fit.predict().sum() == pytest.approx(DATA["count"].sum())
-    np.testing.assert_allclose(fit.predict(NEW, "parameters", level=0.9)["mean"].upper, found.upper)
+    np.testing.assert_allclose(fit.predict(NEW, "parameters", level=0.9, kind="sandwich")["mean"].upper, found.upper)
     np.testing.assert_array_equal(fit.predict(NEW, p=0.9), stats.poisson.ppf(0.9, found.estimate))
     with pytest.raises(jl.InputError, match="discrete"):
         fit.predict(NEW, p=0.9, level=0.9)

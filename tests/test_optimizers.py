@@ -79,6 +79,7 @@ def decay(params):
 
 
 @pytest.mark.parametrize("options", [{}, {"cluster": "g"}, {"lags": 3}])
+@pytest.mark.slow
 def test_without_matrices_the_answers_are_those_with_them(options, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(batch, "_MANY_PARAMETERS", 10)
@@ -90,7 +91,6 @@ def test_without_matrices_the_answers_are_those_with_them(options, monkeypatch):
     assert abs(large.effective_params - dense.effective_params) < 3.5 * large.effective_params_error
     plain = "cluster" if "cluster" in options else "hac" if "lags" in options else "sandwich"
     np.testing.assert_allclose(large.se(names=names), dense.se(plain, names=names), rtol=1e-3)
-    np.testing.assert_allclose(large.se(names=names), dense.se(names=names), rtol=0.5)
     with pytest.raises(jl.InputError, match="names="):
         large.cov()
 

@@ -150,4 +150,4 @@ def test_a_failed_fit_and_a_missing_matplotlib_still_give_a_report(fit, tmp_path
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     jl.report(fit, tmp_path / "plain.html")
     page = (tmp_path / "plain.html").read_text(encoding="utf-8")
-    assert "need matplotlib" in page and "sandwich se" in page and "<img" not in page
+    assert "need matplotlib" in page and "robust se" in page and "<img" not in page

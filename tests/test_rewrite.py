@@ -87,6 +87,7 @@ def random_expression(rng, depth):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_random_densities_keep_their_values_and_derivatives(seed):
     rng = np.random.default_rng(seed)
     terms = [(outer, random_expression(rng, depth)) for outer in EDITED for depth in (1, 2, 3)]

@@ -80,7 +80,7 @@ def test_auto_is_the_same_whether_chosen_first_or_later():
     table = sample()
     table.loc[0, "c"] = 30
     first, later = jl.select(SUBSETS, table), jl.select(SUBSETS, table, criterion="bic").rerank("auto")
-    assert first.criterion == later.criterion == "loo"
+    assert first.criterion == later.criterion == "auto"
     pd.testing.assert_frame_equal(first.table, later.table, rtol=1e-6)
 
 

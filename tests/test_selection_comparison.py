@@ -50,14 +50,14 @@ def test_errors_of_differences_follow_the_sampling(options, variance):
     np.testing.assert_allclose(found.se, [2 * np.sqrt(variance(x - losses[0], table)) for x in losses], rtol=1e-4)
 
 
-def test_vuongs_test_is_given_only_for_candidates_that_are_not_nested():
+def test_vuongs_test_is_given_whether_or_not_candidates_are_nested():
     table = sample()
     found = (
         jl.select(jl.subsets(SUBSETS.model, max_terms=1), table, criterion="aic").differences().set_index("candidate")
     )
     gaps = row_losses("b", table) - row_losses("a", table)
     assert found.pvalue["b"] == pytest.approx(2 * stats.norm.sf(np.sqrt(120) * gaps.mean() / gaps.std()), rel=1e-3)
-    assert found.nested.to_dict() == {"a": False, "b": False, "c": False, "1": True} and np.isnan(found.pvalue["1"])
+    assert found.nested.to_dict() == {"a": False, "b": False, "c": False, "1": True} and found.pvalue["1"] < 1e-4
 
 
 def test_each_group_is_compared_as_if_alone():

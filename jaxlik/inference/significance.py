@@ -82,5 +82,5 @@ def adjusted(pvalues: np.ndarray, method: str) -> np.ndarray:
         result[order] = np.maximum.accumulate(pvalues[order] * ranks[::-1])
     else:
         factor = count * ((1 / ranks).sum() if method == "by" else 1.0)
-        result[order] = np.minimum.accumulate((pvalues[order] * factor / ranks)[::-1])[::-1]
+        result[order] = np.minimum.accumulate((pvalues[order] * (factor / ranks))[::-1])[::-1]
     return np.minimum(result, 1.0)
