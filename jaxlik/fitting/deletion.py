@@ -29,6 +29,7 @@ class Deletions(NamedTuple):
 
 
 def _cluster_codes(terms: Terms) -> tuple[Array, Array]:
+    assert terms.tile.cluster is not None
     return jnp.broadcast_to(terms.tile.cluster, terms.shape), jnp.broadcast_to(terms.tile.count, terms.shape)
 
 

@@ -205,8 +205,8 @@ def _solve_chunk(
     maxima, found = finished(maxima)
     is_level = (found.status == Status.DIVERGED) & (part.start is None)
     if is_level.any() and len(level := np.flatnonzero(is_level & np.isfinite(found.loglik))):
-        maximum = with_limits(maxima, level, order_of(part))
-        return (maxima, found) if maximum is None else finished(replace(maxima, maximum=maximum))
+        limits = with_limits(maxima, level, order_of(part))
+        return (maxima, found) if limits is None else finished(replace(maxima, maximum=limits))
     return maxima, found
 
 

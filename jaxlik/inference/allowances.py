@@ -54,7 +54,7 @@ class Bootstrap:
         if draws * alpha < 5:
             raise InputError(f"For alpha={alpha:g} the bootstrap needs draws={int(np.ceil(5 / alpha)):,} or more.")
         self._alpha, self._seed, self._peaks = alpha, seed, np.full(draws, -np.inf)
-        self._counts = np.zeros((0, draws))
+        self._counts: np.ndarray = np.zeros((0, draws))
 
     def add(self, parts: np.ndarray, share: np.ndarray, copies: np.ndarray | None = None) -> None:
         """`parts`, (m, ·), are the independent parts of each candidate's error. One may stand for some `copies`."""

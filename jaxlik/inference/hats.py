@@ -48,7 +48,8 @@ def _stacked_within(terms: Terms) -> Array:
 
 
 def _by_group(terms: Terms, products: dict[tuple[int, int], Array]) -> list[Array]:
-    groups, totals = terms.likelihood.groups, {}
+    groups = terms.likelihood.groups
+    totals: dict[int, Array] = {}
     for (a, b), one in products.items():
         totals[groups[a]] = totals.get(groups[a], 0.0) + one * (1 + (a != b))
     return [totals[group] for group in sorted(totals)]

@@ -87,8 +87,8 @@ def totals(solution: Solution, members: np.ndarray, rows: np.ndarray, support: S
     """A lower bound, an estimate and an upper bound of the total probability, for each member in its row."""
     model, batch = solution.batch.layout.model, replace(solution.batch.take(members), pinned=None)
     density, beta = uncensored(model.density), np.nan_to_num(solution.outcome.beta[members])
-    anchors = [_spaced(Piece.whole(batch.dataset, source), _ANCHORS) for source in batch.source]
-    anchors = columns_of(_on_rows(batch, anchors))[model.response]
+    spaced = [_spaced(Piece.whole(batch.dataset, source), _ANCHORS) for source in batch.source]
+    anchors = columns_of(_on_rows(batch, spaced))[model.response]
     batch = _on_rows(batch, [np.full(POINTS, row) for row in rows])
     values = {name: one.argument() for name, one in model.fixed.items()} | columns_of(batch)
     values |= {name: one[:, None] for name, one in batch.constants.items() if one.ndim == 1}

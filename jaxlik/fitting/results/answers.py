@@ -38,7 +38,7 @@ class _Columns(Displayed):
 def _flat(columns: dict[str, Any], keys: Any, most: int | None = None) -> dict[str, np.ndarray]:
     arrays = np.broadcast_arrays(*columns.values())
     count = arrays[0].size if most is None else min(arrays[0].size, most)
-    where = np.unravel_index(np.arange(count), arrays[0].shape) if arrays[0].ndim else ()
+    where: Any = np.unravel_index(np.arange(count), arrays[0].shape) if arrays[0].ndim else ()
     labels = ["index"] if len(where) == 1 else [f"index_{axis}" for axis in range(len(where))]
     named = {} if keys is None else {"key": keys[where[0]]}
     return named | dict(zip(labels, where)) | {name: one.flat[:count] for name, one in zip(columns, arrays)}

@@ -67,7 +67,7 @@ def test(
 
 def _hypothesis(results: "Results", description: str, found: np.ndarray) -> Hypothesis:
     parts = found[:, 0], np.nan_to_num(found[:, 1]).astype(int), found[:, 2], found[:, 3:]
-    return Hypothesis(description, *map(results._out, parts), results._keys)
+    return Hypothesis(description, *[*map(results._out, parts), results._keys])
 
 
 def _restriction(results: "Results", hypothesis: Any, value: Any) -> tuple[Quantities, np.ndarray]:

@@ -199,9 +199,8 @@ def profile(
     where, loglik, (estimate, adjustment, cutoff) = found[:, :points], found[:, points:-3], found[:, -3:].T
     with np.errstate(all="ignore"):
         statistic = np.maximum(2 * (results._outcome.loglik[:, None] - loglik), 0.0) / adjustment[:, None]
-    return Profile(
-        quantity.label, *map(results._out, (where, loglik, statistic, estimate, adjustment, cutoff)), results._keys
-    )
+    parts = where, loglik, statistic, estimate, adjustment, cutoff
+    return Profile(quantity.label, *[*map(results._out, parts), results._keys])
 
 
 def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = None, *, seed: int = 0) -> Bootstrap:
@@ -216,7 +215,7 @@ def bootstrap(results: "Results", replicates: int = 1000, kind: str | None = Non
     )
     plan.warn()
     parts = found, plan.failures, plan.degrees(results._outcome.clusters)
-    return Bootstrap(results.names, plan.kind, *map(results._out, parts), results._keys)
+    return Bootstrap(results.names, plan.kind, *[*map(results._out, parts), results._keys])
 
 
 def numbers(given: Any, shape: tuple[int, int], label: str) -> np.ndarray:

@@ -54,6 +54,8 @@ def tested(
     if len(far := np.flatnonzero(is_far)):
         df = df + at_edge.sum(axis=1) * is_far
         statistic[far] = _far_ratio(maxima, far, quantities, targets[far], (~is_void | at_edge)[far])
+    if is_robust and maxima.clusters:  # the model's variance is no stand-in for that of clusters which are too few
+        statistic[(df >= maxima.default_meat[1]) & ~by_ratio] = np.nan
     statistic[df == 0], weights = np.nan, weights * (places < df[:, None])
 
     tail = significance.hotelling_tail if is_robust else significance.chi2_tail
