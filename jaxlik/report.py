@@ -52,7 +52,7 @@ _GLOSSARY = {
     "effective params": "How many parameters the fit really spends. It is near their count, k, if the model is right.",
     "tic": "Takeuchi's criterion: like AIC, an estimate of how badly a model predicts new rows, but valid for a "
     "wrong model. Lower is better, and only differences (delta) matter. loo is its leave-one-out form, and auto "
-    "has that form for rows of high leverage.",
+    "has that form where a row has high leverage.",
     "weight": "A candidate's share of the evidence, among those that were fitted.",
 }
 

@@ -66,15 +66,14 @@ def deletions(maxima: Maxima, shares: np.ndarray, count: np.ndarray, solve: Call
     return found
 
 
-def exact_charges(maxima: Maxima, solve: Callable[..., Any]) -> tuple[np.ndarray, np.ndarray]:
-    """What the units of high leverage add, (m,), to the one-step leave-one-out loss, and to TIC."""
+def beyond_one_step(maxima: Maxima, solve: Callable[..., Any]) -> np.ndarray:
+    """(m,): what refits without the units of high leverage add to the one-step leave-one-out loss."""
 
-    def of_piece(piece: Maxima) -> tuple[np.ndarray, np.ndarray]:
-        shares, charge, first_order, value, count = piece.unit_charges()
-        found, best = deletions(piece, shares, count, solve), charge.copy()
+    def of_piece(piece: Maxima) -> np.ndarray:
+        shares, charge, value, count = piece.unit_charges()
+        found = deletions(piece, shares, count, solve)
         where = found.owner, found.unit
-        best[where] = np.where(np.isfinite(found.value), 2 * (value[where] - found.value), charge[where])
-        count = count * (shares > leverage.HIGH_LEVERAGE)
-        return ((best - charge) * count).sum(axis=1), ((best - first_order) * count).sum(axis=1)
+        change = np.where(np.isfinite(found.value), 2 * (value[where] - found.value) - charge[where], 0.0)
+        return np.bincount(found.owner, change * count[where], len(piece)).astype(float)
 
     return maxima.by_pieces(6 * maxima.longest + 4 * maxima.clusters * maxima.size**2, of_piece)

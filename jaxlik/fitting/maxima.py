@@ -284,11 +284,9 @@ class Maxima:
         """As `leverage.row_charges`, for each row or cluster, (m, units)."""
         if not self.clusters:
             return self.problem.collect(leverage.row_charges, self.phi, self.covariance_theta)
-        units, scores, count = self.cluster_units()
-        groups = (count > 0).sum(axis=1, keepdims=True)
-        first_order = 2 * (scores**2).sum(axis=2) * groups / (groups - 1)
+        units, _, count = self.cluster_units()
         values = self.problem.collect(_summed_values, self.phi, by_cluster=True)
-        return *(one.reshape(count.shape) for one in units.leverage_and_charge()), first_order, values, count > 0
+        return *(one.reshape(count.shape) for one in units.leverage_and_charge()), values, count > 0
 
     def leave_one_out(self) -> tuple[Array, Array]:
         """Whether any row or cluster has high leverage, and what one-step leave-one-out adds to −2 loglik."""

@@ -34,7 +34,6 @@ class Outcome(NamedTuple):
     is_lost: Array = None  # these two are as in `Maximum`
     limits: Array = None
     loo_charge: Array = None  # what leave-one-out adds to −2 loglik
-    leverage_charge: Array = None  # what the units of high leverage add to TIC
     n: Array = None
     trace_error: Array = None  # the Monte Carlo error of a trace that is estimated without matrices
 
@@ -59,7 +58,7 @@ class Outcome(NamedTuple):
         host = {"loo_charge": unknown, "n": sizes, "trace_error": spread(0.0), "is_leveraged": self.is_leveraged.copy()}
         if self.limits is None:
             host |= {"is_lost": np.broadcast_to(False, self.beta.shape), "limits": spread(np.int32(0))}
-        return self._replace(clusters=clusters, leverage_charge=np.zeros(len(sizes)), **host)
+        return self._replace(clusters=clusters, **host)
 
 
 def known(beta: Array, is_active: Array, is_aliased: Array, status: Array, keep: Array) -> Array:

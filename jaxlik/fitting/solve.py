@@ -18,7 +18,7 @@ from jaxlik.engine.solve.driver import Maximum, Status
 from jaxlik.errors import InputError
 from jaxlik.fitting.audit import Altered, audit
 from jaxlik.fitting.batch import Batch
-from jaxlik.fitting.deletion import exact_charges
+from jaxlik.fitting.deletion import beyond_one_step
 from jaxlik.fitting.far_rows import rescued
 from jaxlik.fitting.large import solve_member
 from jaxlik.fitting.limits import with_limits
@@ -99,8 +99,7 @@ def _leave_one_out(outcome: Outcome, maxima: Maxima, members: np.ndarray, is_due
         found = maxima.fetch(Maxima.leave_one_out, index)
         outcome.is_leveraged[members[index]], outcome.loo_charge[members[index]] = found
         if len(high := index[found[0]]):
-            beyond_step, outcome.leverage_charge[members[high]] = exact_charges(maxima.on_host(high), solve)
-            outcome.loo_charge[members[high]] += beyond_step
+            outcome.loo_charge[members[high]] += beyond_one_step(maxima.on_host(high), solve)
 
 
 def _at(tiled: TiledData, part: Batch, source: np.ndarray, index: np.ndarray, known: Outcome) -> Maxima:

@@ -83,10 +83,9 @@ def of_rows(terms: Terms, covariance: Array) -> tuple[Array, Array]:
 
 
 def row_charges(terms: Terms, covariance: Array) -> tuple[Array, ...]:
-    """A kernel: for one copy of each row, its leverage, its charge, TIC's part of that, and its log-likelihood."""
+    """A kernel: for one copy of each row, its leverage, its charge and its log-likelihood; and the count."""
     units, weight = _Local.of(terms, covariance).units, 1.0 if terms.tile.weight is None else terms.tile.weight
-    first_order = 2 * (units.scores * units.scores).sum(axis=(-2, -1))
-    found = *units.leverage_and_charge(), first_order, terms.plain_value() * weight, terms.tile.count
+    found = *units.leverage_and_charge(), terms.plain_value() * weight, terms.tile.count
     return tuple(jnp.broadcast_to(one, terms.shape) for one in found)
 
 

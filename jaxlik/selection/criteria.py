@@ -16,7 +16,7 @@ from jaxlik.selection.resampling import need_rows
 from jaxlik.selection.validation import held_out_losses
 
 TITLES = {
-    "auto": "TIC, with refits at high leverage",
+    "auto": "TIC, or leave-one-out at high leverage",
     "tic": "TIC",
     "in_sample_tic": "in-sample TIC",
     "loo": "leave-one-out",
@@ -60,7 +60,7 @@ class Criterion:
             if not candidates.batch.checks_leverage:
                 candidates.solution.with_leave_one_out(np.ones(len(candidates.batch), bool))
         names[fitted.source[fitted.outcome("is_leveraged")]] = "auto"
-        return plain(fitted, "tic") + fitted.outcome("leverage_charge"), names
+        return np.where(fitted.outcome("is_leveraged"), plain(fitted, "loo"), plain(fitted, "tic")), names
 
     def values(self, fitted: CandidateFits) -> np.ndarray:
         if self.name == "loo":
