@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
         flags = lambda dtype=bool: np.zeros((members, size), dtype, order="F")
         status, counts = np.full(members, Status.INVALID, np.int8), np.zeros(members, np.int32)
         first = status, vector(), vector(), number(), number(), vector(), vector(), flags(), flags(), flags()
-        charges = number(), np.zeros(members), *np.zeros((2, members))
+        charges = number(), *np.zeros((2, members))
         return cls(*first, flags(np.int8), number(), counts, counts != 0, flags(), counts.copy(), *charges)
 
     @property
