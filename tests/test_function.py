@@ -197,7 +197,7 @@ def test_compiled_code_goes_with_its_place_in_the_cache(monkeypatch):
 
 def test_a_guard_on_overflow_is_fitted_as_it_is_written():
     def density(y, x, loc):
-        value = jnp.log(jnp.exp(-0.5 * (y - loc) ** 2 * x))
+        value = jnp.log(0.4 * jnp.exp(-0.5 * (y - loc) ** 2 * x))  # jax 0.10 would itself cancel a bare log(exp)
         return jnp.where(jnp.isfinite(value), value, -5.0)
 
     data = {"y": np.r_[RNG.normal(size=99), 3.0], "x": np.r_[np.ones(99), 1e3]}

@@ -3,6 +3,8 @@
 A candidate's `share` of α is α times its prior weight.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from jaxlik.errors import InputError
@@ -25,6 +27,13 @@ def bernstein(variance: np.ndarray, width: np.ndarray, n: float, share: np.ndarr
 def multipliers(parts: int, draws: int, seed: int, stream: int = 0) -> np.ndarray:
     """(parts, draws) standard normals. The first rows do not depend on how many follow."""
     return np.random.default_rng([seed, stream]).standard_normal((parts, draws))
+
+
+@lru_cache(maxsize=1)  # drawing costs more than all that follows, and repeated calls share a seed
+def _resamples(copies: tuple[float, ...], draws: int, seed: int) -> np.ndarray:
+    """(parts, draws): how often each part is drawn."""
+    total, generator = np.sum(copies), np.random.default_rng([seed, 0])
+    return generator.multinomial(round(total), np.array(copies) / total, draws).T
 
 
 def sketched(parts: np.ndarray, seed: int) -> np.ndarray:
@@ -61,8 +70,7 @@ class Bootstrap:
         parts = sketched(parts, self._seed)
         copies = copies if copies is not None and len(copies) == parts.shape[1] else np.ones(parts.shape[1])
         if len(self._counts) != parts.shape[1]:
-            generator = np.random.default_rng([self._seed, 0])
-            self._counts = generator.multinomial(round(copies.sum()), copies / copies.sum(), len(self._peaks)).T * 1.0
+            self._counts = _resamples(tuple(copies), len(self._peaks), self._seed).astype(float)
         parts, count = parts / np.sqrt(np.maximum(copies, 1)), copies.sum()
         parts -= (parts @ copies / count)[:, None]
         norms = np.sqrt(parts**2 @ copies)
