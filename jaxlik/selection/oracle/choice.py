@@ -74,7 +74,7 @@ def allowance(
         method: "hoeffding" and "bernstein" hold at any n. "bootstrap" is asymptotic, and needs finite variances.
         width: For the first two, the width of a range known to hold each candidate's loss. The sample's is not one.
         prior: Weights fixed in advance, whose sum is at most 1. By default they are equal.
-        draws, seed: Of the bootstrap's multipliers.
+        draws, seed: Of the bootstrap's resamples.
     """
     check_method(method, alpha, draws)
     losses = _losses(losses, least=1 if method == "hoeffding" else 2)
